@@ -1,0 +1,1 @@
+"""What this package adds to Scalify, found through its entry point."""
