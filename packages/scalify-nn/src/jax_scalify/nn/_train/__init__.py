@@ -1,0 +1,1 @@
+"""`scalify train`: one small GPT, trained in several precisions side by side."""

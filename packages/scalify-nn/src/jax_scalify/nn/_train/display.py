@@ -1,0 +1,74 @@
+"""What `scalify train` shows in the terminal. Progress goes to stderr and results to stdout."""
+
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+
+import jax_scalify as jsa
+from jax_scalify.nn._train.corpus import Corpus
+from jax_scalify.nn._train.loop import Run
+from jax_scalify.nn._train.settings import Settings
+
+_RECENT_STEPS = 20
+
+
+def show_setup(source: str, corpus: Corpus, runs: Sequence[Run], settings: Settings) -> None:
+    characters = len(corpus.training) + len(corpus.held_out)
+    parameters = sum(leaf.size for leaf in jsa.tree.leaves(runs[0].state[0]))
+    _print(f"Text: {source}, {characters:,} characters, {len(corpus.alphabet):,} distinct")
+    _print(
+        f"Model: {parameters:,} parameters (layers {settings.layers}, width {settings.width}, "
+        f"heads {settings.heads}, context {settings.context}) on {jax.default_backend().upper()}"
+    )
+
+
+def show_progress(updates: Iterator[Run], runs: Sequence[Run], steps: int) -> None:
+    """Consume `updates` under one bar for each run. A log, which cannot redraw, also gets a line at each tenth."""
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "{task.fields[status]}", TimeRemainingColumn())
+    with Progress(*columns, console=console, refresh_per_second=4) as progress:
+        tasks = {run: progress.add_task(run.name, total=steps, status="compiling") for run in runs}
+        for run in updates:
+            done = len(run.losses)
+            progress.update(tasks[run], completed=done, status=_status(run))
+            if not console.is_interactive and (done == 1 or done % max(1, steps // 10) == 0):
+                console.print(f"{run.name:4} step {done}/{steps}: {_status(run)}", highlight=False)
+
+
+def show_results(losses: Mapping[Run, float]) -> None:
+    """A table of the runs, given the held-out loss of each."""
+    reference = next((loss for run, loss in losses.items() if run.name == "FP32"), None)
+    table = Table("Precision", box=box.SIMPLE_HEAD)
+    for heading in ("Held-out loss", *(["vs FP32"] if reference else []), "Step time", "State bytes"):
+        table.add_column(heading, justify="right")
+    for run, loss in losses.items():
+        change = ["" if run.name == "FP32" else f"{loss / reference - 1:+.2%}"] if reference else []
+        table.add_row(run.name, f"{loss:.4f}", *change, f"{run.step_seconds * 1e3:.1f} ms", f"{run.state_bytes:,}")
+    # A fixed width, because a narrow terminal would have digits cut off.
+    Console(width=80).print(table)
+
+
+def show_sample(run: Run, sample: str) -> None:
+    _print(f"Sample from the {run.name} run:\n\n{sample}")
+
+
+def show_plot_path(path: Path) -> None:
+    _print(f"\nLoss curves: {path}")
+
+
+def _status(run: Run) -> str:
+    return "diverged" if run.diverged else f"loss {statistics.fmean(run.losses[-_RECENT_STEPS:]):.3f}"
+
+
+def _print(text: str) -> None:
+    """Print the user's characters without sending control codes, or any that the terminal cannot encode."""
+    text = "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)

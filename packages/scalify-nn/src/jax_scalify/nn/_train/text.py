@@ -1,0 +1,99 @@
+"""Where the training text comes from: a file in any Unicode encoding, or Python's own documentation."""
+
+import codecs
+import re
+from pathlib import Path
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+def python_documentation() -> str:
+    """The text behind `help()`. Topics overlap, so each paragraph is kept once: held-out text must be unseen."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.strip().split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The text of a file, the same whatever its encoding, byte order mark and line endings.
+
+    Raises:
+        ValueError: The file cannot be read, or holds no text.
+    """
+    if path.is_dir():
+        raise ValueError(f"{path} is a directory. Give one text file.")
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError:
+        raise ValueError(f"{path} does not exist. Give a text file, or none for Python's documentation.") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}.") from None
+
+    encoding = encoding or _detect_encoding(raw)
+    try:
+        text = raw.decode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not a text encoding. Give one such as utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        _check_not_binary(path, raw.decode(encoding, "replace"))
+        line = _last_line(raw[: error.start].decode(encoding, "replace"))
+        raise ValueError(
+            f"{path} is not valid {encoding.upper()}: line {line} has the byte 0x{raw[error.start]:02x}. "
+            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+        ) from None
+    _check_not_binary(path, text)
+    # Files that were joined together carry a byte order mark at each seam.
+    text = _unix_lines(text.replace("\ufeff", ""))
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a file with text in it, or none for Python's documentation.")
+    return text
+
+
+def _detect_encoding(raw: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if raw.startswith(mark):
+            return encoding
+    # UTF-8 text has no zero byte, while every space and line break of UTF-16 and UTF-32 has one.
+    if b"\0" not in raw:
+        return "utf-8"
+    return max(_BYTE_ORDER_MARKS.values(), key=lambda encoding: _plausibility(raw, encoding))
+
+
+def _plausibility(raw: bytes, encoding: str) -> tuple[int, int]:
+    """Ranks decodings: a wrong width or byte order turns spaces, line breaks and ASCII into other characters."""
+    if encoding == "utf-8":
+        return (0, 0)
+    text = raw.decode(encoding, "replace")
+    spaces, ascii_count = sum(map(text.count, " \r\n")), len(text.encode("ascii", "ignore"))
+    like_text = spaces > len(text) / 1000 or ascii_count > len(text) / 2
+    return (spaces, ascii_count) if like_text and not _is_binary(text) else (-1, -1)
+
+
+def _is_binary(text: str) -> bool:
+    return "\0" in text or len(_CONTROL.findall(text)) > max(1, len(text) / 100)
+
+
+def _check_not_binary(path: Path, text: str) -> None:
+    if _is_binary(text):
+        first = text.index("\0" if "\0" in text else _CONTROL.findall(text)[0])
+        raise ValueError(
+            f"{path} holds binary data, such as the control character {text[first]!r} on line "
+            f"{_last_line(text[:first])}. Unpack it, or export it as plain text."
+        )
+
+
+def _last_line(text: str) -> int:
+    return _unix_lines(text).count("\n") + 1
+
+
+def _unix_lines(text: str) -> str:
+    return re.sub(r"\r+\n|\r", "\n", text)
