@@ -1,0 +1,8 @@
+"""FP8 casts and matmuls, and `autocast`, which gives them to an unedited function."""
+
+from jax_scalify.fp8._autocast import autocast
+from jax_scalify.fp8._cast import cast
+from jax_scalify.fp8._dot import dot_general
+from jax_scalify.fp8._recipe import Recipe
+
+__all__ = ["Recipe", "autocast", "cast", "dot_general"]
