@@ -1,3 +1,54 @@
+"""Scalify: low-precision training and inference in JAX, by propagating scales."""
+
+import importlib
+import importlib.util
 import pkgutil
+from typing import Any
 
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from ._array import ScaledArray
+
+# isort: split
+from . import _pytree, core, extend, lax, tree  # noqa: F401
+from ._config import Pow2RoundMode, ScalifyConfig
+from ._construct import as_scaled_array, asarray, quantize, scaled_array
+from ._debug import debug_callback
+from ._hooks import hookimpl
+from ._interpreter import MissingRuleWarning
+from ._rewrite import HIGHEST_PRECISION, rewrite
+from ._transform import scalify
+
+__all__ = [
+    "HIGHEST_PRECISION",
+    "MissingRuleWarning",
+    "Pow2RoundMode",
+    "ScaledArray",
+    "ScalifyConfig",
+    "as_scaled_array",
+    "asarray",
+    "core",
+    "debug_callback",
+    "extend",
+    "hookimpl",
+    "lax",
+    "quantize",
+    "rewrite",
+    "scaled_array",
+    "scalify",
+    "tree",
+]
+
+_SEPARATE_PACKAGES = ("ops", "fp8", "nn")
+
+
+def __getattr__(name: str) -> Any:
+    """Import a subpackage that another distribution ships, on first use."""
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _SEPARATE_PACKAGES:
+        raise AttributeError(
+            f"jax_scalify.{name} is in the package scalify-{name}, which is not installed. "
+            f"Install it from a clone of Scalify with: pip install ./packages/scalify-{name}"
+        )
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

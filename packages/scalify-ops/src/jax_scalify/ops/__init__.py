@@ -1,0 +1,37 @@
+"""Scale rules for JAX's primitives, and functions to steer and inspect scales."""
+
+from jax_scalify.lax import get_data_scale, rebalance, set_scaling, stop_scaling
+
+from . import families
+from ._casting import cast_on_backward, cast_on_forward, reduce_precision_on_backward, reduce_precision_on_forward
+from ._custom_scale import custom_scale
+from ._debugging import debug_print, debug_print_grad
+from ._rescaling import (
+    dynamic_rescale_l1,
+    dynamic_rescale_l1_grad,
+    dynamic_rescale_l2,
+    dynamic_rescale_l2_grad,
+    dynamic_rescale_max,
+    dynamic_rescale_max_grad,
+)
+
+__all__ = [
+    "cast_on_backward",
+    "cast_on_forward",
+    "custom_scale",
+    "debug_print",
+    "debug_print_grad",
+    "dynamic_rescale_l1",
+    "dynamic_rescale_l1_grad",
+    "dynamic_rescale_l2",
+    "dynamic_rescale_l2_grad",
+    "dynamic_rescale_max",
+    "dynamic_rescale_max_grad",
+    "families",
+    "get_data_scale",
+    "rebalance",
+    "reduce_precision_on_backward",
+    "reduce_precision_on_forward",
+    "set_scaling",
+    "stop_scaling",
+]

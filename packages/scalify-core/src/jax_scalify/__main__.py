@@ -1,0 +1,7 @@
+"""`python -m jax_scalify` is the `scalify` command."""
+
+import sys
+
+from ._cli import main
+
+sys.exit(main())

@@ -1,0 +1,226 @@
+"""The ScaledArray type."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _blocks
+from ._blocks import Blocks
+from ._config import inside_scalify
+from ._dtypes import wide_dtype
+
+
+def _lifted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that runs `fn` under `scalify`."""
+
+    def method(self: ScaledArray, *args: Any, **kwargs: Any) -> Any:
+        return _transform.scalify(fn)(self, *args, **kwargs)
+
+    return method
+
+
+def _binary(fn: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[ScaledArray, Any], Any]:
+    def method(self: ScaledArray, other: Any) -> Any:
+        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float | complex):
+            return NotImplemented
+        operands = (other, self) if reflected else (self, other)
+        return _transform.scalify(fn)(*operands)
+
+    return method
+
+
+def _array_method(name: str) -> Callable[..., Any]:
+    return _lifted(lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs))
+
+
+class ScaledArray:
+    """An array that stands for `data * scale`.
+
+    The scale is finite and positive; zero, inf and NaN live in the data. It is a scalar, or has one
+    entry per block of `block_shape`. `dtype` is what a function under `scalify` sees, and
+    `data.dtype` is how the array is stored. The constructor keeps the two equal. `quantize` keeps
+    `dtype`, and narrows the data to fill the range of its format.
+
+    Args:
+      data: a floating-point array.
+      scale: a positive scalar, or an array with one entry per block.
+      block_shape: the length of a block along each axis, -1 for the whole axis.
+    """
+
+    __slots__ = ("_data", "_dtype", "_filled", "_scale", "_sizes", "_source")
+    __array_priority__ = 1000  # NumPy's operators defer to ours
+
+    _data: Any
+    _scale: Any
+    _dtype: np.dtype | None  # None where it is the data's
+    _filled: bool  # whether the data is known to fill its range, so that the scale tells the magnitude
+    _sizes: tuple[int, ...]
+    _source: jax.Array | None  # carries this array's derivative in float32; see _derivatives
+
+    def __init__(self, data: ArrayLike, scale: ArrayLike, *, block_shape: tuple[int, ...] | None = None) -> None:
+        built = _construct.checked_parts(data, scale, block_shape)
+        for name in ScaledArray.__slots__:
+            setattr(self, name, getattr(built, name))
+
+    @property
+    def data(self) -> jax.Array:
+        return _derivatives.public_data(self)
+
+    @property
+    def scale(self) -> jax.Array:
+        return self._scale
+
+    @property
+    def block_shape(self) -> Blocks:
+        """The length of a block along each axis (-1 for the whole axis), or None for a scalar scale."""
+        return _blocks.infer(self.shape, tuple(self._scale.shape), self._sizes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data.dtype if self._dtype is None else self._dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._data.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of data and scale together."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def astype(self, dtype: DTypeLike) -> ScaledArray:
+        """Cast the data and keep the scale. Nothing is measured: `quantize` chooses a scale that fits."""
+        return _construct.astype(self, dtype)
+
+    def to_array(self, dtype: DTypeLike | None = None) -> jax.Array:
+        """The values as a plain array of `dtype`, by default `self.dtype`."""
+        return _construct.to_array(self, dtype)
+
+    @property
+    def __jax_array__(self) -> Callable[[], jax.Array]:
+        # Outside scalify, `plain * scaled` must reach our operators and not widen on its own.
+        if not inside_scalify():
+            raise AttributeError("A ScaledArray converts implicitly only inside scalify. Call to_array().")
+        return self.to_array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """The values in `self.dtype` if it holds them exactly, and in float32 if not."""
+        if copy is False:
+            raise ValueError("The values of a ScaledArray are computed, so they cannot be had without a copy.")
+        with jax.ensure_compile_time_eval():
+            values = np.array(self.to_array(wide_dtype(self.dtype)))
+        if dtype is not None:
+            return values.astype(dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = values.astype(self.dtype)
+        return narrow if np.array_equal(narrow.astype(values.dtype), values, equal_nan=True) else values
+
+    def item(self) -> float:
+        return float(np.asarray(self, np.float64).item())
+
+    def __float__(self) -> float:
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A ScaledArray of rank 0 has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[ScaledArray]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        def show(leaf: Any) -> str:
+            concrete = isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
+            return str(leaf) if concrete else repr(leaf)
+
+        fields = [f"data={show(self._data)}", f"scale={show(self._scale)}"]
+        if hasattr(self._data, "dtype"):
+            fields.append(f"dtype={self.dtype}")
+            if self._dtype is not None:
+                fields.append(f"storage={self._data.dtype}")
+        if getattr(self._scale, "shape", ()) and hasattr(self._data, "shape"):
+            fields.append(f"block_shape={self.block_shape}")
+        return f"ScaledArray({', '.join(fields)})"
+
+    __getitem__ = _lifted(operator.getitem)
+    __neg__, __pos__, __abs__ = _lifted(operator.neg), _lifted(operator.pos), _lifted(operator.abs)
+    __add__, __radd__ = _binary(jnp.add), _binary(jnp.add, reflected=True)
+    __sub__, __rsub__ = _binary(jnp.subtract), _binary(jnp.subtract, reflected=True)
+    __mul__, __rmul__ = _binary(jnp.multiply), _binary(jnp.multiply, reflected=True)
+    __truediv__, __rtruediv__ = _binary(jnp.divide), _binary(jnp.divide, reflected=True)
+    __floordiv__, __rfloordiv__ = _binary(jnp.floor_divide), _binary(jnp.floor_divide, reflected=True)
+    __mod__, __rmod__ = _binary(jnp.mod), _binary(jnp.mod, reflected=True)
+    __pow__, __rpow__ = _binary(jnp.power), _binary(jnp.power, reflected=True)
+    __matmul__, __rmatmul__ = _binary(jnp.matmul), _binary(jnp.matmul, reflected=True)
+    __lt__, __le__ = _binary(jnp.less), _binary(jnp.less_equal)
+    __gt__, __ge__ = _binary(jnp.greater), _binary(jnp.greater_equal)
+    __eq__, __ne__ = _binary(jnp.equal), _binary(jnp.not_equal)
+    __hash__ = None  # type: ignore[assignment]
+
+    T, mT = property(_lifted(jnp.transpose)), property(_lifted(jnp.matrix_transpose))
+    reshape, ravel, flatten, squeeze = map(_array_method, ("reshape", "ravel", "flatten", "squeeze"))
+    transpose, swapaxes, take, dot = map(_array_method, ("transpose", "swapaxes", "take", "dot"))
+    sum, mean, std, var, max, min = map(_array_method, ("sum", "mean", "std", "var", "max", "min"))
+    argmax, argmin = map(_array_method, ("argmax", "argmin"))
+
+
+def is_scaled(x: Any) -> bool:
+    return isinstance(x, ScaledArray)
+
+
+def _unflatten(static: tuple[np.dtype | None, bool, tuple[int, ...]], leaves: Any) -> ScaledArray:
+    # JAX puts placeholders of any type here, so nothing may be checked.
+    x = object.__new__(ScaledArray)
+    (x._dtype, x._filled, x._sizes), (x._data, x._scale), x._source = static, leaves, None
+    return x
+
+
+def assemble(
+    data: Any, scale: Any, dtype: DTypeLike | None = None, block_shape: Blocks = None, filled: bool = False
+) -> ScaledArray:
+    """A ScaledArray from parts that are known to be valid. Nothing is checked, converted or measured.
+
+    The scale may itself be a ScaledArray, for formats with two levels of scales. `filled` promises
+    that the largest entry is near the top of its format's range, as `quantize` leaves it, which
+    saves `scalify` a measurement. It is recorded only where `dtype` is not the data's.
+    """
+    seen = None if dtype is None or np.dtype(dtype) == data.dtype else np.dtype(dtype)
+    sizes = _blocks.tile_sizes(_blocks.normalize(block_shape, data.shape))
+    return _unflatten((seen, filled and seen is not None, sizes), (data, scale))
+
+
+def is_filled(x: ScaledArray) -> bool:
+    """Whether `x` was assembled as `filled`."""
+    return x._filled
+
+
+def with_leaves(x: ScaledArray, data: Any, scale: Any) -> ScaledArray:
+    """`x` with other leaves of the same kind."""
+    return _unflatten((x._dtype, x._filled, x._sizes), (data, scale))
+
+
+# These modules build on the class, and its methods on them.
+from . import _construct, _derivatives, _transform  # noqa: E402

@@ -1,0 +1,103 @@
+"""The geometry of per-block scales.
+
+A block shape has one entry per axis: the length of a block along it, or -1 for the whole axis. The
+last block of an axis may be partial. None stands for one scalar scale.
+"""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Shape = tuple[int, ...]
+Blocks = tuple[int, ...] | None
+
+
+def checked(block_shape: Any) -> Blocks:
+    """A user's `block_shape` as a tuple, or an error."""
+    if block_shape is None:
+        return None
+    if not isinstance(block_shape, Sequence) or not all(isinstance(b, numbers.Integral) for b in block_shape):
+        raise TypeError(f"block_shape must be a tuple of integers such as (1, -1) or (128, 128), got {block_shape!r}.")
+    if any(b < 1 and b != -1 for b in block_shape):
+        raise ValueError(f"Each entry of block_shape must be positive, or -1 for a whole axis, got {block_shape}.")
+    return tuple(int(b) for b in block_shape)
+
+
+def normalize(blocks: Blocks, shape: Shape) -> Blocks:
+    """`blocks` with -1 wherever one block covers its axis."""
+    if blocks is None:
+        return None
+    if len(blocks) != len(shape):
+        raise ValueError(
+            f"block_shape {blocks} does not fit an array of shape {shape}. Give one entry per axis, -1 for a whole axis."
+        )
+    return tuple(-1 if b >= n else b for b, n in zip(blocks, shape, strict=True)) or None
+
+
+def grid(blocks: Blocks, shape: Shape) -> Shape:
+    """The shape of the scale."""
+    return () if blocks is None else tuple(1 if b < 0 else -(-n // b) for b, n in zip(blocks, shape, strict=True))
+
+
+def tile_sizes(blocks: Blocks) -> Shape:
+    """The entries of `blocks` that cannot be read off the shapes of data and scale."""
+    return tuple(b for b in blocks or () if b > 1)
+
+
+def infer(shape: Shape, scale_shape: Shape, sizes: Shape) -> Blocks:
+    """The block shape, from the shapes of data and scale and from `tile_sizes`.
+
+    Only the sizes are static, so this stays right when `vmap` or `scan` adds or removes an axis. A
+    scale of lower rank was stacked from scalars, and runs along the leading axes.
+    """
+    if not scale_shape:
+        return None
+    remaining = iter(sizes)
+    counts = scale_shape + (1,) * (len(shape) - len(scale_shape))
+    blocks = tuple(-1 if c == 1 else 1 if c == n else next(remaining, -1) for c, n in zip(counts, shape, strict=False))
+    if grid(blocks, shape) != counts:
+        raise ValueError(
+            f"A scale of shape {scale_shape} does not fit data of shape {shape}. "
+            "Reshape or slice the ScaledArray itself, not its leaves."
+        )
+    return blocks
+
+
+def common(layouts: Iterable[Blocks]) -> Blocks:
+    """The coarsest blocks that each lie inside one block of every layout of the same rank."""
+    blocked = [blocks for blocks in layouts if blocks is not None]
+    if not blocked:
+        return None
+    return tuple(math.gcd(*(b for b in axis if b > 0)) or -1 for axis in zip(*blocked, strict=True))
+
+
+def spread(scale: jax.Array, blocks: Blocks, shape: Shape) -> jax.Array:
+    """One value per block, repeated so that it broadcasts against `shape`."""
+    if blocks is None:
+        return scale
+    scale = scale.reshape(grid(blocks, shape))
+    for axis, (b, n) in enumerate(zip(blocks, shape, strict=True)):
+        if b > 1:
+            scale = jax.lax.slice_in_dim(jnp.repeat(scale, b, axis), 0, n, axis=axis)
+    return scale
+
+
+def block_max(x: jax.Array, blocks: Blocks) -> jax.Array:
+    """The maximum of non-negative `x` over each block."""
+    if blocks is None:
+        return jnp.max(x) if x.size else jnp.zeros((), x.dtype)
+    counts = grid(blocks, x.shape)
+    if not x.size:
+        return jnp.zeros(counts, x.dtype)
+    if not tile_sizes(blocks):
+        return jnp.max(x, axis=[axis for axis, b in enumerate(blocks) if b < 0], keepdims=True)
+    lengths = [n if b < 0 else b for b, n in zip(blocks, x.shape, strict=True)]
+    padding = [(0, c * b - n) for c, b, n in zip(counts, lengths, x.shape, strict=True)]
+    if any(high for _, high in padding):
+        x = jnp.pad(x, padding)
+    tiles = x.reshape([n for pair in zip(counts, lengths, strict=True) for n in pair])
+    return jnp.max(tiles, axis=range(1, tiles.ndim, 2))

@@ -1,0 +1,29 @@
+"""The `scalify` command. Its subcommands come from plugins."""
+
+import argparse
+import inspect
+import sys
+from importlib import metadata
+
+from ._registry import contributions
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    commands = {name: found.value for name, found in sorted(contributions("scalify_commands").items())}
+    if argv and argv[0] in commands:
+        return commands[argv[0]](argv[1:]) or 0
+
+    parser = argparse.ArgumentParser(prog="scalify", description="Low-precision training and inference in JAX.")
+    parser.add_argument("--version", action="version", version=f"scalify-core {metadata.version('scalify-core')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in commands.items():
+        subparsers.add_parser(name, help=(inspect.getdoc(command) or "").partition("\n")[0])
+    if argv and not argv[0].startswith("-"):
+        installed = ", ".join(commands) or "none"
+        parser.error(
+            f"unknown command {argv[0]!r} (installed: {installed}). Commands come from plugins: train is in scalify-nn."
+        )
+    parser.parse_args(argv)
+    parser.print_help()
+    return 0

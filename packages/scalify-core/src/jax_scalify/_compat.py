@@ -1,0 +1,69 @@
+"""Everything that differs between the supported versions of JAX."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, take_current_trace
+
+# Primitives that call a jaxpr and mean nothing more. `closed_call` is `eval_jaxpr` from 0.11.
+PLAIN_CALLS = ("closed_call", "core_call", "call", "eval_jaxpr", "composite")
+
+
+def is_jaxpr(x: Any) -> bool:
+    return isinstance(x, Jaxpr | ClosedJaxpr)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants. From 0.11 there is one class for open and closed jaxprs."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+
+
+def in_avals(jaxpr: Any) -> list[Any]:
+    return [var.aval for var in open_jaxpr(jaxpr)[0].invars]
+
+
+def like_jaxpr(traced: Any, original: Any) -> Any:
+    """`traced`, a closed jaxpr, made open if `original` is."""
+    return traced if isinstance(original, ClosedJaxpr) else traced.jaxpr
+
+
+def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
+    """The jaxprs among the parameters of `eqn`."""
+    for value in eqn.params.values():
+        yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many constants and how many carries a `scan` has."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def expansion(eqn: JaxprEqn) -> Any:
+    """What a `call_hi_primitive` computes, as a closed jaxpr."""
+    primitive = eqn.params["_prim"]
+
+    def expand(*operands: Any) -> list[Any]:
+        return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, operands)))
+
+    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+
+
+def shard_map_options(params: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `jax.shard_map` that give an equation with `params`."""
+    axes = params["newly_manual_axes"] if "newly_manual_axes" in params else params["manual_axes"]
+    return {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")} | {"axis_names": axes}
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The mesh axes along which `x` varies inside a `shard_map`."""
+    aval = jax.typeof(x)
+    return frozenset(aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma)
+
+
+def current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace

@@ -1,0 +1,79 @@
+"""Settings of the transform. They are per thread, and part of `jax.jit`'s cache key."""
+
+import enum
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import jax
+from jax.typing import DTypeLike
+
+from ._dtypes import float_dtype
+
+_ON_MISSING_RULE = ("warn", "raise", "ignore")
+
+
+class Pow2RoundMode(enum.Enum):
+    """How a propagated scale is rounded to a power of two."""
+
+    NONE = "none"
+    DOWN = "down"
+    UP = "up"
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[Any] = []
+
+
+_entered = _Entered()
+
+
+@dataclass(frozen=True)
+class ScalifyConfig:
+    """Settings for the `scalify` calls made inside a `with` block.
+
+    Attributes:
+      rounding_mode: how the base rules round the scales that they compute.
+      scale_dtype: the dtype of the scales of results; float32 if None.
+      on_missing_rule: what a primitive without a rule does: "warn" once and take the fallback,
+        "raise", or "ignore" and take the fallback.
+    """
+
+    rounding_mode: Pow2RoundMode = Pow2RoundMode.DOWN
+    scale_dtype: DTypeLike | None = None
+    on_missing_rule: Literal["warn", "raise", "ignore"] = "warn"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rounding_mode, Pow2RoundMode):
+            raise TypeError(f"rounding_mode must be Pow2RoundMode.NONE, .DOWN or .UP, got {self.rounding_mode!r}.")
+        if self.on_missing_rule not in _ON_MISSING_RULE:
+            raise ValueError(f"on_missing_rule must be one of {_ON_MISSING_RULE}, got {self.on_missing_rule!r}.")
+        if self.scale_dtype is not None:
+            object.__setattr__(self, "scale_dtype", float_dtype(self.scale_dtype, "scale_dtype"))
+
+    def __enter__(self) -> Self:
+        context = _config(self)
+        context.__enter__()
+        _entered.contexts.append(context)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _entered.contexts.pop().__exit__(*exc_info)
+
+
+_config = jax.make_user_context(ScalifyConfig())
+
+# True while `scalify` traces a function. Scaling operations bind their primitives only then, so
+# a trace that jit cached on one side must not serve the other.
+tracing = jax.make_user_context(False)
+
+
+def current_config() -> ScalifyConfig:
+    """The settings in force on this thread."""
+    return _config.value
+
+
+def inside_scalify() -> bool:
+    """Whether the caller is being traced by `scalify`."""
+    return tracing.value

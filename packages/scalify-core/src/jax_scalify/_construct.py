@@ -1,0 +1,177 @@
+"""Making ScaledArrays, and turning them back into plain arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _blocks
+from ._array import ScaledArray, assemble, is_scaled
+from ._blocks import Blocks
+from ._config import Pow2RoundMode, current_config, inside_scalify
+from ._derivatives import REMEDY, differentiable
+from ._dtypes import FLOAT32, is_array, is_float, is_float_array, storage_dtype, wide_dtype, widen
+from ._narrowing import ceiling, decode, fill, float_scale
+from ._pow2 import pow2_round
+from ._primitives import from_parts, unscaled
+from ._registry import find_format
+
+
+def scaled_array(data: ArrayLike, scale: ArrayLike, dtype: DTypeLike | None = None) -> ScaledArray:
+    """The array `data * scale`, with the data cast to `dtype`. Lists and integers become floats."""
+    if dtype is None and not is_float_array(data) and not np.iscomplexobj(data):
+        dtype = getattr(data, "dtype", float)
+    return ScaledArray(jnp.asarray(data, None if dtype is None else storage_dtype(dtype)), scale)
+
+
+def as_scaled_array(tree: Any, scale: ArrayLike | None = None) -> Any:
+    """Express each float in `tree` at `scale` (default 1), with the same values and dtype.
+
+    Nothing is measured. ScaledArrays and leaves that are not floats are left alone.
+    """
+    checked = checked_scale(1.0 if scale is None else scale)
+
+    def convert(x: jax.Array, divisor: jax.Array) -> list[ScaledArray]:
+        return [assemble(x if scale is None else (widen(x) / widen(divisor)).astype(x.dtype), divisor)]
+
+    def leaf(x: Any) -> Any:
+        if not (is_float_array(x) or isinstance(x, float)):
+            return x
+        x = jnp.asarray(x, storage_dtype(getattr(x, "dtype", float)))
+        return differentiable(convert, lambda x, _: [x], x, checked)[0]
+
+    return jax.tree.map(leaf, tree, is_leaf=is_scaled)
+
+
+def asarray(tree: Any, dtype: DTypeLike | None = None) -> Any:
+    """Replace each ScaledArray in `tree` by its values. With `dtype`, every float array is cast to it."""
+
+    def leaf(x: Any) -> Any:
+        if is_scaled(x):
+            return x.to_array(dtype)
+        return x.astype(dtype) if dtype is not None and is_float_array(x) else x
+
+    return jax.tree.map(leaf, tree, is_leaf=is_scaled)
+
+
+def quantize(tree: Any, dtype: DTypeLike, *, block_shape: tuple[int, ...] | None = None) -> Any:
+    """Store each float array in `tree` as `dtype`, under a measured scale. Other leaves are left alone.
+
+    A function under `scalify` still sees each array's own dtype.
+
+    Args:
+      tree: any pytree. ScaledArrays in it are stored anew.
+      dtype: a float dtype, or the name of a format that a plugin adds.
+      block_shape: None for one scale per array, `(1, -1)` for one per row, `(128, 128)` for one per
+        tile. In a tree of mixed ranks it applies to the last axes of each array, and each index of
+        the axes before them gets its own scales.
+    """
+    blocks = _blocks.checked(block_shape)
+    store = _storer(dtype)
+
+    def leaf(x: Any) -> Any:
+        if not (is_float_array(x) or is_scaled(x)):
+            return x
+        own = blocks if blocks is None or x is tree else ((1,) * x.ndim + blocks)[len(blocks) :]
+        _blocks.normalize(own, x.shape)
+        x = x if is_scaled(x) else jnp.asarray(x)
+
+        def stored(x: Any) -> list[ScaledArray]:
+            y = store(decode(x) if is_scaled(x) else unscaled(x), own or None)
+            return [assemble(y._data, y._scale, x.dtype, y.block_shape, filled=True)]
+
+        return differentiable(stored, _identity, x)[0]
+
+    return jax.tree.map(leaf, tree, is_leaf=is_scaled)
+
+
+def _storer(dtype: Any) -> Callable[[jax.Array, Blocks], ScaledArray]:
+    if (named := find_format(dtype)) is not None:
+        return named.quantize
+    storage, scale_dtype = storage_dtype(dtype), current_config().scale_dtype or FLOAT32
+    return lambda x, blocks: fill(x, storage, x.dtype, blocks, scale_dtype)
+
+
+def checked_parts(data: Any, scale: Any, block_shape: Any) -> ScaledArray:
+    """What `ScaledArray(data, scale)` builds."""
+    if is_scaled(data):
+        raise TypeError("The data of a ScaledArray must be a plain array. To change a scale, use jsa.ops.set_scaling.")
+    if not is_array(data):
+        data = np.asarray(data)
+    data = jnp.asarray(data, storage_dtype(data.dtype))
+    blocks = _blocks.normalize(_blocks.checked(block_shape), data.shape)
+    return differentiable(
+        lambda data, scale: [assemble(data, scale, None, blocks)],
+        lambda data, scale: [data * _blocks.spread(scale, blocks, data.shape)],
+        data,
+        checked_scale(scale, blocks, data.shape),
+    )[0]
+
+
+def checked_scale(scale: Any, blocks: Blocks = None, shape: tuple[int, ...] = ()) -> jax.Array:
+    given = scale
+    if not isinstance(scale, jax.Array):
+        scale = np.asarray(scale)
+    if not (is_float(scale.dtype) or jnp.issubdtype(scale.dtype, jnp.integer)):
+        raise TypeError(f"A scale must be a positive real number or an array of them, got {given!r}.")
+    if scale.shape != (expected := _blocks.grid(blocks, shape)):
+        raise ValueError(
+            f"A scale must be a scalar, got shape {scale.shape}. For one scale per row or block, pass block_shape "
+            "to ScaledArray or quantize."
+            if blocks is None
+            else f"Data of shape {shape} in blocks of {blocks} needs a scale of shape {expected}, got {scale.shape}."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(scale.dtype) if is_float_array(given) else FLOAT32
+    with np.errstate(over="ignore"):
+        scale = scale.astype(dtype)
+    if not _is_valid(scale):
+        raise ValueError(
+            f"A scale must be finite and positive, within the normal range of {dtype}, got {given}. "
+            "Keep signs, zeros, inf and NaN in the data, or let quantize choose the scale."
+        )
+    return jnp.asarray(scale)
+
+
+def _is_valid(scale: Any) -> bool:
+    """False if `scale` is concrete and has an entry that is not positive and finite."""
+    if isinstance(scale, jax.core.Tracer) or not getattr(scale, "is_fully_addressable", True):
+        return True
+    values = np.asarray(scale).astype(np.float64)
+    smallest = 2.0**-127 if scale.dtype == jnp.float8_e8m0fnu else 2.0**-126
+    return bool(np.all(np.isfinite(values) & (values >= smallest)))
+
+
+def to_array(x: ScaledArray, dtype: DTypeLike | None) -> jax.Array:
+    # The low-precision scales of block formats may be 0 or NaN by their specifications.
+    if not is_scaled(x._scale) and x._scale.dtype.itemsize > 1 and not _is_valid(x._scale):
+        raise ValueError(
+            f"This ScaledArray has the scale {x._scale}, but a scale must be finite and positive. It comes from "
+            f"jax.tree.map (use jsa.tree.map), or is a derivative that was taken outside scalify. {REMEDY}"
+        )
+    dtype = x.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    if inside_scalify():
+        y = differentiable(lambda x: [from_parts(x)], _identity, x)[0]
+    else:
+        y = differentiable(lambda x: [decode(x)], _identity, x)[0]
+    return y.astype(dtype)
+
+
+def astype(x: ScaledArray, dtype: DTypeLike) -> ScaledArray:
+    storage = storage_dtype(dtype)
+
+    def cast(x: ScaledArray) -> list[ScaledArray]:
+        data, scale = x._data, x._scale
+        if x._filled and (excess := ceiling(data.dtype) / ceiling(storage)) > 1:
+            # This data fills a larger range, so it is known to overflow: move it down first.
+            shift = pow2_round(excess, Pow2RoundMode.UP)
+            data, scale = data.astype(wide_dtype(x.dtype)) / shift, float_scale(x) * shift
+        return [assemble(data.astype(storage), scale, None, x.block_shape)]
+
+    return differentiable(cast, _identity, x)[0]
+
+
+def _identity(x: jax.Array) -> list[jax.Array]:
+    return [x]

@@ -1,0 +1,70 @@
+"""Questions about dtypes that the whole library asks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+FLOAT16 = np.dtype(np.float16)
+FLOAT32 = np.dtype(np.float32)
+BFLOAT16 = np.dtype(jnp.bfloat16)
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether `dtype` is a float of fewer than 32 bits."""
+    return is_float(dtype) and np.dtype(dtype).itemsize < 4
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def is_float_array(x: Any) -> bool:
+    return is_array(x) and is_float(x.dtype)
+
+
+def has_full_range(dtype: DTypeLike) -> bool:
+    """Whether `dtype` has at least float32's exponent range, as bfloat16 and E8M0 do."""
+    return is_float(dtype) and jnp.finfo(dtype).maxexp >= 128
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """The dtype that arithmetic on `dtype` is done in: float32 for narrow floats, else itself."""
+    return FLOAT32 if is_narrow(dtype) else dtype
+
+
+def widen(x: Any) -> Any:
+    """`x` in float32 if it is a narrow float, else `x` itself."""
+    if not is_narrow(getattr(x, "dtype", FLOAT32)):
+        return x
+    return x.astype(FLOAT32) if isinstance(x, jax.Array) else np.asarray(x).astype(FLOAT32)
+
+
+def float_dtype(dtype: Any, role: str) -> np.dtype:
+    """`dtype` as JAX will use it, or an error if it cannot play `role`."""
+    remedy = "Use a float dtype such as jnp.float16, jnp.bfloat16 or jnp.float8_e4m3fn."
+    try:
+        result = np.dtype(dtype) if dtype is not None else None
+    except TypeError:
+        result = None
+    if result is None or not is_float(result):
+        raise TypeError(
+            f"The {role} must be a floating-point dtype, got {dtype if result is None else result}. {remedy}"
+        )
+    return np.dtype(jax.dtypes.canonicalize_dtype(result))
+
+
+def storage_dtype(dtype: Any) -> np.dtype:
+    """`dtype` as the type of a ScaledArray's data, or an error."""
+    result = float_dtype(dtype, "storage dtype of a ScaledArray")
+    if result.name.startswith("float6"):
+        raise TypeError(f"XLA cannot hold arrays of {result}. Use a wider dtype, or a named format that emulates it.")
+    if result == jnp.float8_e8m0fnu:
+        raise TypeError(f"{result} has no sign and no zero, so it cannot store data. Use it as a scale_dtype.")
+    return result

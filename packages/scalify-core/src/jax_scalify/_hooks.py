@@ -1,0 +1,47 @@
+"""The hooks through which plugins extend Scalify. A plugin is an entry point in the group `scalify`."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import jax
+import pluggy
+from jax.extend.core import Primitive
+
+if TYPE_CHECKING:
+    from ._array import ScaledArray
+
+GROUP = "scalify"
+
+hookimpl = pluggy.HookimplMarker(GROUP)
+_hookspec = pluggy.HookspecMarker(GROUP)
+
+
+class Format(Protocol):
+    """A way to store arrays, which `quantize` accepts by name."""
+
+    def quantize(self, x: jax.Array, block_shape: tuple[int, ...] | None) -> "ScaledArray":
+        """Store a plain array of at least float32, with data that fills the range of its dtype."""
+
+
+class Hooks:
+    """What a plugin may implement, each as a function marked `@jsa.hookimpl`."""
+
+    @_hookspec
+    def scalify_rules(self) -> Mapping[Primitive | str, Callable[..., Any]]:
+        """Scale rules by primitive or its name. A rule is `rule(*operands, **params)`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def scalify_formats(self) -> Mapping[str, Format]:
+        """Storage formats by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def scalify_layers(self) -> Mapping[str, Callable[..., Any]]:
+        """Layers by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def scalify_commands(self) -> Mapping[str, Callable[[list[str]], int | None]]:
+        """Subcommands of `scalify` by name. Each takes its arguments; its docstring's first line is its help."""
+        raise NotImplementedError

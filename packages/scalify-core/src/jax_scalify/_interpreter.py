@@ -1,0 +1,78 @@
+"""The interpreter: it walks a jaxpr and gives each equation with a tracked operand to its rule."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from ._config import current_config
+from ._constants import Constants
+from ._op import Op, Rule, fallback
+from ._plugin_rules import run_plugin_rule
+from ._registry import contributions
+from ._residuals import only_backward_reads, read_residuals
+from ._value import Cell, Value
+from ._walk import current_site, reaches, rebind, walk
+
+# These give a tracked result from plain operands.
+SOURCES = frozenset({"from_parts", "set_scaling"})
+_SOURCES_AND_REFS = SOURCES | {"new_ref", "empty_ref"}
+
+_warned: set[tuple[str, str]] = set()
+
+
+class MissingRuleWarning(UserWarning):
+    """A primitive has no scale rule, and took the fallback."""
+
+
+class Interpreter:
+    """One run of `scalify` over a traced function."""
+
+    def __init__(self) -> None:
+        self.config = current_config()
+        self.constants = Constants()
+        self._rules = contributions("scalify_rules")
+        self._reported: set[str] = set()
+        self._jaxprs: list[Any] = []
+
+    def run(self, jaxpr: Any, args: Sequence[Any], consts: Sequence[Any] | None = None) -> list[Any]:
+        """Evaluate `jaxpr` on tracked and plain values."""
+        self._jaxprs.append(jaxpr)
+        try:
+            return walk(jaxpr, args, self.apply, consts)
+        finally:
+            self._jaxprs.pop()
+
+    def is_residual(self, var: Any) -> bool:
+        """Whether `var`, of the jaxpr that is running, is read by the backward pass alone."""
+        return only_backward_reads(self._jaxprs[-1], var)
+
+    def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if not any(isinstance(x, Value | Cell) for x in operands) and not reaches(eqn, _SOURCES_AND_REFS):
+            results = rebind(eqn, operands)
+            self.constants.note(eqn, operands, results)
+            return results
+        op = Op(self, eqn, read_residuals(eqn, operands))
+        found = self._rules.get(op.name)
+        if found is None:
+            self._report_missing(op.name)
+        rule = fallback if found is None else found.value
+        if found is not None and not isinstance(rule, Rule):
+            return run_plugin_rule(op, rule, found.plugin)
+        results = rule.apply(op, *op.operands)
+        return results if isinstance(results, list) else [results]
+
+    def _report_missing(self, name: str) -> None:
+        if self.config.on_missing_rule == "ignore":
+            return
+        source = current_site().source
+        problem = f"No scale rule for the primitive '{name}', used at {source}."
+        remedy = "Install scalify-ops for JAX's own primitives, or add a rule through the scalify_rules hook."
+        if self.config.on_missing_rule == "raise":
+            raise NotImplementedError(f"{problem} {remedy} With on_missing_rule='warn' it runs in float32.")
+        first = name not in self._reported and (name, source) not in _warned
+        self._reported.add(name)
+        _warned.add((name, source))
+        if first:
+            warnings.warn(f"{problem} It runs in float32. {remedy}", MissingRuleWarning, stacklevel=2)

@@ -1,0 +1,197 @@
+"""Rules for loops. A carry is narrow and gets a new scale at each step, so it may grow or shrink without bound."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import _blocks, _compat, _control
+from ._array import ScaledArray, assemble, is_scaled, with_leaves
+from ._blocks import Blocks
+from ._control import split
+from ._dtypes import FLOAT32, is_float
+from ._narrowing import decode, fill, float_scale
+from ._op import Op, Rule
+from ._residuals import is_worth_narrowing, saved
+from ._value import INPUT_SLACK, Value, common_storage, result_storage, wide
+
+# Rounding at every step adds up, and swallows steps of under 2^-11 of the carry. A longer loop, or
+# one of unknown length, also carries what the rounding lost, in a second array of the same dtype.
+_SHORT_LOOP = 32
+_SMALL_OUTPUT = 64  # entries per step
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How a tracked carry is stored."""
+
+    storage: np.dtype
+    blocks: Blocks
+    masked: bool
+
+
+def _layout(x: Any, before: _Layout | None = None) -> _Layout | None:
+    """A layout for `x` that also suits what `before` was made for."""
+    if not isinstance(x, Value):
+        return before
+    if before is None:
+        return _Layout(x.storage, x.blocks, x.masked)
+    blocks = _blocks.common([x.blocks, before.blocks])
+    return _Layout(common_storage([x.storage, before.storage]), blocks, x.masked or before.masked)
+
+
+class _Unsettled(Exception):
+    """The body changed the layout of a carry, so the loop must be traced again."""
+
+
+class _Carry:
+    """Stores and reads the carries of one loop."""
+
+    def __init__(self, op: Op, init: Sequence[Any], long: bool) -> None:
+        self._avals = [var.aval for var in op.eqn.outvars[: len(init)]]
+        self._layouts, self._init, self._long = [_layout(x) for x in init], init, long
+
+    def settle(self, loop: Callable[[list[Any]], Any]) -> Any:
+        """Call `loop` on the stored initial carry, again as long as its body finds other layouts."""
+        while True:
+            try:
+                return loop(self.store(self._init))
+            except _Unsettled:
+                continue
+
+    def store(self, values: Sequence[Any]) -> list[Any]:
+        layouts = [_layout(x, before) for x, before in zip(values, self._layouts, strict=True)]
+        if layouts != self._layouts:
+            self._layouts = layouts
+            raise _Unsettled
+        return [self._store(*each) for each in zip(values, layouts, self._avals, strict=True)]
+
+    def _store(self, x: Any, layout: _Layout | None, aval: Any) -> Any:
+        if layout is None:
+            return x
+        values = jnp.asarray(wide(x))
+        if layout.storage.itemsize >= 4 or layout.masked or math.prod(aval.shape) <= 1 or not is_float(aval.dtype):
+            return values
+        storage = result_storage(layout.storage)
+        stored = fill(values, storage, aval.dtype, layout.blocks)
+        if not self._long:
+            return stored, None
+        lost = values / _blocks.spread(stored.scale, layout.blocks, aval.shape) - _rounded(stored._data)
+        return stored, jnp.where(jnp.isfinite(lost), lost, 0).astype(storage)
+
+    def read(self, carry: Sequence[Any]) -> list[Any]:
+        return [_read(*each) for each in zip(carry, self._layouts, self._avals, strict=True)]
+
+
+def _rounded(data: jax.Array) -> jax.Array:
+    # XLA may skip a rounding that is followed by an upcast, and then nothing would seem lost.
+    return lax.reduce_precision(data.astype(FLOAT32), 8, jnp.finfo(data.dtype).nmant)
+
+
+def _read(stored: Any, layout: _Layout | None, aval: Any) -> Any:
+    if layout is None:
+        return stored
+    if not isinstance(stored, tuple):
+        return Value(aval.dtype, layout.storage, None, stored, layout.blocks, masked=layout.masked)
+    packed, lost = stored
+    value = Value.of(packed, layout.storage, slack=INPUT_SLACK).but(expected=None)
+    if lost is None:
+        return value
+    exact = decode(packed) + decode(with_leaves(packed, lost, packed.scale))
+    return Value(aval.dtype, layout.storage, None, exact, layout.blocks, limit=value.limit)
+
+
+def _sliced(x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """What to scan over for the operand `x`, and how to read one step's slice of that."""
+    if not isinstance(x, Value):
+        return x, lambda row: row
+    blocks = (x.blocks[1:] or None) if x.blocks else None
+    if (packed := x.packed) is None:
+        return x.unrounded, lambda row: Value(x.dtype, x.storage, None, row, blocks, x.expected, masked=x.masked)
+    held, scale = packed.block_shape, float_scale(packed)
+    per_step, inner = None, held[1:] if held and any(b > 0 for b in held[1:]) else None
+    if held is not None:
+        scale = scale.reshape(scale.shape[:1] + _blocks.grid(inner, x.shape[1:]))
+        per_step = scale[np.arange(x.shape[0]) // (held[0] if held[0] > 0 else max(x.shape[0], 1))]
+
+    def read(row: tuple[jax.Array, jax.Array | None]) -> Value:
+        one = assemble(row[0], scale if row[1] is None else row[1], packed.dtype, inner)
+        # One slice of a stack may be smaller than the largest, which set a shared scale.
+        value = Value.of(one, x.storage, None if x.limit is None else x.limit.slack + (0 if held else 2))
+        limit = None if x.limit is None or blocks else value.limit
+        return value.but(dtype=x.dtype, blocks=blocks, limit=limit, masked=x.masked, settled=x.settled)
+
+    return (packed._data, per_step), read
+
+
+def _step_output(y: Any, is_residual: bool) -> Any:
+    """A step's output as it is stacked. Each step gets its own scale."""
+    if is_residual:
+        return saved(y) if is_worth_narrowing(y) else y
+    return y.stored() if isinstance(y, Value) and y.is_narrow and not y.masked and y.size >= _SMALL_OUTPUT else y
+
+
+def _stacked(stack: Any, row: Any) -> Any:
+    if not isinstance(row, Value):
+        return stack
+    blocks = (1, *row.blocks) if row.blocks else None
+    if not is_scaled(stack):
+        return Value(row.dtype, row.storage, None, stack, blocks, masked=row.masked)
+    value = Value.of(stack, row.storage, None if row.limit is None else row.limit.slack)
+    limit = None if row.limit is None else value.limit
+    return value.but(dtype=row.dtype, blocks=blocks, expected=None, limit=limit, masked=row.masked, settled=False)
+
+
+def _held(y: Any) -> ScaledArray | jax.Array:
+    return y if not isinstance(y, Value) else y.wide() if y.packed is None else y.packed
+
+
+def _scan(op: Op, *operands: Any) -> list[Any]:
+    consts, init, xs = split(operands, *_compat.scan_counts(op.params))
+    carry, slices = _Carry(op, init, long=op.params["length"] > _SHORT_LOOP), [_sliced(x) for x in xs]
+    residuals = [op.interpreter.is_residual(var) for var in op.eqn.outvars[len(init) :]]
+    rows: list[Any] = []
+
+    def step(stored: list[Any], scanned: list[Any]) -> tuple[list[Any], list[Any]]:
+        x = [read(row) for (_, read), row in zip(slices, scanned, strict=True)]
+        new, ys = split(op.interpreter.run(op.params["jaxpr"], [*consts, *carry.read(stored), *x]), len(init))
+        stored = carry.store(new)
+        rows[:] = map(_step_output, ys, residuals)
+        return stored, [_held(y) for y in rows]
+
+    final, stacks = carry.settle(lambda start: _control.scan(op.eqn, step, start, [x for x, _ in slices]))
+    return [*carry.read(final), *map(_stacked, stacks, rows)]
+
+
+def _while(op: Op, *operands: Any) -> list[Any]:
+    cond_consts, body_consts, init = split(operands, op.params["cond_nconsts"], op.params["body_nconsts"])
+    carry, run, batched = _Carry(op, init, long=True), op.interpreter.run, _control.is_batched_loop(op.eqn)
+
+    def running(stored: list[Any]) -> jax.Array:
+        return run(op.params["cond_jaxpr"], [*cond_consts, *carry.read(stored)])[0]
+
+    def step(stored: list[Any]) -> list[Any]:
+        old = carry.read(stored)
+        new = run(op.params["body_jaxpr"], [*body_consts, *old])
+        if batched:
+            new = [_keep_running(running(stored), a, b) for a, b in zip(new, old, strict=True)]
+        return carry.store(new)
+
+    cond = (lambda stored: running(stored).any()) if batched else running
+    return carry.read(carry.settle(lambda start: lax.while_loop(cond, step, start)))
+
+
+def _keep_running(running: jax.Array, new: Any, old: Any) -> Any:
+    if (layout := _layout(new, _layout(old))) is None:
+        return _control.keep_running(running, jnp.asarray(new), old)
+    chosen = _control.keep_running(running, jnp.asarray(wide(new)), wide(old))
+    return Value(old.dtype, layout.storage, None, chosen, layout.blocks, masked=layout.masked)
+
+
+_DESCRIPTION = "stays a loop; narrow carries, scaled anew at each step"
+RULES = {"scan": Rule(_scan, _DESCRIPTION), "while": Rule(_while, _DESCRIPTION)}

@@ -1,0 +1,119 @@
+"""An operation as a rule sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from . import _blocks
+from ._blocks import Blocks
+from ._constants import CLEAR_MASK
+from ._dtypes import is_float, is_narrow
+from ._lazy import Lazy, derive
+from ._pow2 import pow2_round
+from ._value import Limit, Value, common_storage, wide
+from ._widener import Widener
+
+if TYPE_CHECKING:
+    from ._interpreter import Interpreter
+
+_WIDENER = Widener()
+_LIKE_OPERANDS: Any = object()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule that works on the interpreter's own values: `apply(op, *operands)`.
+
+    Tracked operands are `Value`s and the others plain arrays. It returns one result or a list.
+    """
+
+    apply: Callable[..., Any]
+    description: str
+    """A few words on what happens to the scale, for the table of operators."""
+
+
+class Op:
+    """One equation with at least one tracked operand."""
+
+    def __init__(self, interpreter: Interpreter, eqn: JaxprEqn, operands: Sequence[Any]) -> None:
+        self.interpreter, self.eqn, self.operands = interpreter, eqn, operands
+        self.name: str = eqn.primitive.name
+        self.params: dict[str, Any] = eqn.params
+        self.tracked = [x for x in operands if isinstance(x, Value)]
+        self.storage = common_storage(x.storage for x in self.tracked)
+
+    def shape(self, index: int = 0) -> tuple[int, ...]:
+        """The shape of a result."""
+        return self.eqn.outvars[index].aval.shape
+
+    def dtype(self, index: int = 0) -> np.dtype:
+        """The dtype of a result, as the traced function sees it."""
+        return self.eqn.outvars[index].aval.dtype
+
+    def constant(self, x: Any) -> float | None:
+        """The number that every entry of the operand `x` equals, if that is known at trace time."""
+        return None if isinstance(x, Value) else self.interpreter.constants.uniform(x)
+
+    def is_mask(self, x: Any) -> bool:
+        """Whether the operand `x` may hold a mask constant."""
+        return x.masked if isinstance(x, Value) else self.interpreter.constants.masked(x)
+
+    @cached_property
+    def keeps_plain(self) -> bool:
+        """Whether 8-bit weights meet plain activations here, which then keep their dtype."""
+
+        def is_activation(x: Any) -> bool:
+            array = isinstance(x, jax.Array | np.ndarray) and is_float(x.dtype) and x.dtype.itemsize > 1
+            return array and x.size > 1 and self.constant(x) is None
+
+        return self.storage.itemsize == 1 and any(map(is_activation, self.operands))
+
+    def compute(self, *operands: Any, **changes: Any) -> list[Any]:
+        """Apply the primitive to the values of `operands` (by default its own), in at least float32."""
+        return _WIDENER.apply(self.eqn, [wide(x) for x in operands or self.operands], **changes)
+
+    def scale(self, formula: Callable[..., Any], *inputs: Lazy | None) -> Lazy | None:
+        """A scale by the base rules: `formula` of the input scales, rounded as configured."""
+        mode = self.interpreter.config.rounding_mode
+        return derive(lambda *scales: pow2_round(formula(*scales), mode), *inputs)
+
+    def result(
+        self,
+        y: Any,
+        index: int = 0,
+        *,
+        expected: Lazy | None = None,
+        limit: Limit | None = None,
+        blocks: Blocks = _LIKE_OPERANDS,
+        masked: bool = False,
+    ) -> Any:
+        """Track `y`, the unrounded values of a result. Integers and booleans stay plain."""
+        aval = self.eqn.outvars[index].aval
+        if not isinstance(aval, jax.core.ShapedArray) or not jnp.issubdtype(aval.dtype, jnp.inexact):
+            return y
+        if self.keeps_plain:
+            return y.astype(aval.dtype)
+        if blocks is _LIKE_OPERANDS:
+            blocks = _blocks.common(x.blocks for x in self.tracked if len(x.shape) == len(aval.shape))
+        masked = masked or (self.name not in CLEAR_MASK and any(x.masked for x in self.tracked))
+        # A function that asks for a narrow dtype gets it, whatever it was computed from.
+        storage = aval.dtype if is_narrow(aval.dtype) and self.storage.itemsize >= 4 else self.storage
+        limit = limit if blocks is None and math.prod(aval.shape) else None
+        return Value(aval.dtype, storage, None, jnp.asarray(y), blocks, expected, limit, masked)
+
+    def results(self, ys: Sequence[Any], **facts: Any) -> list[Any]:
+        """`result` for each of the results."""
+        return [self.result(y, i, **facts) for i, y in enumerate(ys)]
+
+
+fallback = Rule(lambda op, *_: op.results(op.compute()), "fallback: widen, apply, measure")
+"""The rule for a primitive that takes the fallback on purpose, and so never warns."""

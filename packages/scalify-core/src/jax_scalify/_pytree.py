@@ -1,0 +1,79 @@
+"""ScaledArray as a pytree, and under `vmap`."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from . import _blocks
+from ._array import ScaledArray, _unflatten, assemble, with_leaves
+
+_KEYS = (jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale"))
+
+
+@dataclass(frozen=True)
+class _DataAxis:
+    """An `in_axes` entry that was built leaf by leaf: an axis for the data, and None for the scale."""
+
+    axis: int
+
+    def __index__(self) -> int:
+        return self.axis
+
+
+def _flatten(x: ScaledArray) -> tuple[tuple[Any, Any], Any]:
+    return (x._data, x._scale), (x._dtype, x._filled, x._sizes)
+
+
+def _flatten_with_keys(x: ScaledArray) -> tuple[Any, Any]:
+    leaves, static = _flatten(x)
+    return tuple(zip(_KEYS, leaves, strict=True)), static
+
+
+def _rebuild(static: Any, leaves: Any) -> Any:
+    # vmap treats a ScaledArray as one leaf, so its axis specification must be one leaf too.
+    data, scale = leaves
+    return _DataAxis(data) if type(data) is int and scale is None else _unflatten(static, leaves)
+
+
+def _enter_vmap(to_element: Callable[..., Any], _: Any, x: ScaledArray, spec: Any) -> ScaledArray:
+    """Map the data along an axis. A scale that does not vary along it is shared."""
+    if spec is None:
+        return x
+    axis = range(x.ndim)[operator.index(spec)]
+    data, scale, blocks = to_element(x._data, axis), x._scale, x.block_shape
+    if blocks is None:
+        return assemble(data, scale, x.dtype)
+    if blocks[axis] == 1 and scale.ndim > axis:
+        return with_leaves(x, data, to_element(scale, axis))
+    scale = jnp.reshape(_plain(scale), _blocks.grid(blocks, x.shape))
+    if blocks[axis] < 0:
+        scale = scale.squeeze(axis)
+    else:
+        scale = to_element(jnp.repeat(scale, blocks[axis], axis, total_repeat_length=x.shape[axis]), axis)
+    return assemble(data, scale, x.dtype, blocks[:axis] + blocks[axis + 1 :])
+
+
+def _leave_vmap(from_element: Callable[..., Any], size: int, x: ScaledArray, spec: Any) -> ScaledArray:
+    """Stack the elements, each with its own scale."""
+    if spec is None:
+        return jax.tree.map(lambda leaf: from_element(size, leaf, None), x)
+    axis = range(x.ndim + 1)[operator.index(spec)]
+    scale = x._scale
+    if isinstance(scale, ScaledArray):
+        return with_leaves(x, from_element(size, x._data, axis), _leave_vmap(from_element, size, scale, axis))
+    # Full rank, so that `data * scale` broadcasts as it reads.
+    scale = scale.reshape(scale.shape + (1,) * (x.ndim - scale.ndim))
+    return with_leaves(x, from_element(size, x._data, axis), from_element(size, scale, axis))
+
+
+def _plain(scale: Any) -> jax.Array:
+    return scale.to_array() if isinstance(scale, ScaledArray) else scale
+
+
+jax.tree_util.register_pytree_with_keys(ScaledArray, _flatten_with_keys, _rebuild, _flatten)
+batching.register_vmappable(ScaledArray, _DataAxis, int, _enter_vmap, _leave_vmap, None)

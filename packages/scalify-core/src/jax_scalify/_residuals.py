@@ -1,0 +1,58 @@
+"""Residuals: forward values that the backward pass reads. Large ones are kept in 16 bits."""
+
+import weakref
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from . import _compat
+from ._dtypes import BFLOAT16
+from ._value import Value, result_storage
+from ._walk import Site, current_site
+
+_SMALL = 4096  # entries; a smaller residual is not worth its rounding
+
+
+def is_worth_narrowing(x: Any) -> bool:
+    return isinstance(x, Value) and x.is_narrow and not x.masked and x.size >= _SMALL
+
+
+def saved(x: Value, divisor: bool = False) -> Value:
+    """`x` as it is kept for the backward pass.
+
+    A value that a matmul narrowed, or that has a limit, is kept in its own storage at no cost. Any
+    other may span more than FP16's range, as `exp` does, and a later division can make its smallest
+    entries count. It is kept in bfloat16, which needs no scale.
+    """
+    free = x.limit is not None or x.has_copy(result_storage(x.storage))
+    return x.stored(None if free and not divisor else BFLOAT16)
+
+
+def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The operands of `eqn`, with each residual among them replaced by its saved form.
+
+    Only coefficients are rounded. A residual that is compared, as in max pooling, could change the outcome.
+    """
+    name = eqn.primitive.name
+    if name not in ("mul", "div", "remat2") or not current_site().backward:
+        return operands
+
+    def read(position: int, x: Any) -> Any:
+        if not is_worth_narrowing(x) or x.backward:
+            return x
+        # A checkpoint computes everything again from its inputs, which therefore need FP16's precision.
+        return x.stored() if name == "remat2" else saved(x, divisor=(name, position) == ("div", 1))
+
+    return [read(position, x) for position, x in enumerate(operands)]
+
+
+_read_forward: weakref.WeakKeyDictionary[Any, frozenset[Var]] = weakref.WeakKeyDictionary()
+
+
+def only_backward_reads(jaxpr: Any, var: Var) -> bool:
+    """Whether `var` is neither an output of `jaxpr` nor an operand of its forward equations."""
+    jaxpr, _ = _compat.open_jaxpr(jaxpr)
+    if jaxpr not in _read_forward:
+        atoms = [atom for eqn in jaxpr.eqns if not Site().enter(eqn).backward for atom in eqn.invars]
+        _read_forward[jaxpr] = frozenset(atom for atom in (*atoms, *jaxpr.outvars) if isinstance(atom, Var))
+    return not current_site().backward and var not in _read_forward[jaxpr]

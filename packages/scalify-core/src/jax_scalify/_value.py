@@ -1,0 +1,206 @@
+"""What the interpreter knows about a value that depends on a scaled input."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import set_current_trace
+
+from . import _blocks
+from ._array import ScaledArray, assemble, with_leaves
+from ._blocks import Blocks
+from ._compat import current_trace
+from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, has_full_range, is_float, wide_dtype, widen
+from ._lazy import Lazy, derive
+from ._narrowing import ceiling, decode, encode, fill, fills_range, float_scale, peak, scale_for
+from ._walk import current_site
+
+# FP16 has 29 binades at full precision. A limit may waste this many before it is measured again.
+MAX_SLACK = 21.0
+# How far below the top of its format a quantized input is taken to be.
+INPUT_SLACK = 2.0
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A run-time bound on a value's magnitude, which lets it be narrowed without a measurement.
+
+    The bound rules out overflow. `slack` is by how many bits it is expected to exceed the largest
+    entry, known at trace time; a rule gives a limit only where it can say so.
+    """
+
+    bound: Lazy[jax.Array]
+    slack: float
+    contraction: bool = False
+    """Whether the value is the direct result of a matmul, whose entries are not cancelled exactly."""
+
+    @staticmethod
+    def of(bound: Lazy | None, slack: float, contraction: bool = False) -> Limit | None:
+        return None if bound is None or slack > MAX_SLACK else Limit(bound, slack, contraction)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tracked array. It is held either `packed`, as narrow data and a scale, or as `unrounded` float32.
+
+    Elementwise work stays unrounded, where XLA fuses it, and is rounded once, where it is stored.
+
+    Attributes:
+      dtype: the dtype that the traced function sees.
+      storage: the narrowest storage among the inputs that it comes from.
+      blocks: the blocks that get a scale each when it is stored.
+      expected: its scale by the base rules, which assume unit variance; None if they do not say.
+      limit: a bound on its magnitude, if one is known.
+      masked: whether it may hold a mask constant such as -1e9, which must not decide a scale.
+      settled: whether `packed` can be returned as it is. A copy that was rounded under a limit cannot.
+    """
+
+    dtype: np.dtype
+    storage: np.dtype
+    packed: ScaledArray | None = None
+    unrounded: jax.Array | None = None
+    blocks: Blocks = None
+    expected: Lazy[jax.Array] | None = None
+    limit: Limit | None = None
+    masked: bool = False
+    settled: bool = False
+
+    def __post_init__(self) -> None:
+        self.blocks = _blocks.normalize(self.blocks, self.shape)
+        self.backward = current_site().backward
+        # These close over the arrays, not over `self`, so that a dead value is freed at once.
+        packed, unrounded = self.packed, self.unrounded
+        self.peak: Lazy[jax.Array] = Lazy(lambda: peak(unrounded if packed is None else decode(packed)))
+        self._trace = current_trace()
+        self._copies: dict[np.dtype, ScaledArray] = {}
+
+    @staticmethod
+    def of(x: ScaledArray, storage: Any = None, slack: float | None = None) -> Value:
+        """The value of `x`. With `slack`, its data is known to lie that close to the top of its range."""
+        top = ceiling(x._data.dtype)
+        scale = Lazy(lambda: jnp.max(float_scale(x), initial=0) if x.block_shape else float_scale(x))
+        if slack is None and fills_range(x):
+            slack = INPUT_SLACK
+        # The largest entry of unit-variance data is about 4.
+        expected = scale if not x._filled else derive(lambda s: s * 2.0 ** (math.ceil(math.log2(top)) - 2), scale)
+        limit = None
+        if slack is not None and not has_full_range(x._data.dtype):
+            largest = float(jnp.finfo(x._data.dtype).max) if is_float(x._data.dtype) else top + 1
+            limit = Limit.of(derive(lambda s: s * largest, scale), slack)
+        storage = x._data.dtype if storage is None else storage
+        return Value(x.dtype, storage, packed=x, blocks=x.block_shape, expected=expected, limit=limit, settled=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.held.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is stored in 16 bits or fewer."""
+        return self.storage.itemsize < 4 and is_float(self.dtype)
+
+    @property
+    def held(self) -> jax.Array:
+        """The array that holds it: the data of `packed`, or else `unrounded`."""
+        return self.unrounded if self.packed is None else self.packed._data  # type: ignore[return-value]
+
+    def holding(self, array: jax.Array) -> Value:
+        """The same value, held by another array of the same contents."""
+        if self.packed is None:
+            return replace(self, unrounded=array)
+        return replace(self, packed=with_leaves(self.packed, array, self.packed._scale))
+
+    def repacked(self, data: jax.Array, scale: Any, held: Blocks, *, keeps_peak: bool, **facts: Any) -> Value:
+        """A value of the same kind, held as `data` under `scale`, with one scale for each of the blocks `held`.
+
+        `keeps_peak` says that the largest entry of the data is still there.
+        """
+        filled = keeps_peak and self.packed is not None and self.packed._filled
+        return replace(self, packed=assemble(data, scale, self.dtype, held, filled), unrounded=None, **facts)
+
+    def but(self, **changes: Any) -> Value:
+        """The same array, with other facts."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def wide(self) -> jax.Array:
+        """The values, in at least float32."""
+        return self.held if self.packed is None else decode(self.packed).astype(wide_dtype(self.dtype))
+
+    def bound(self) -> Limit:
+        """Its limit, from a measurement if none is known."""
+        return self.limit or Limit(self.peak, 0.0)
+
+    def has_copy(self, dtype: np.dtype) -> bool:
+        """Whether `narrow(dtype)` has been computed."""
+        return dtype in self._copies
+
+    def narrow(self, dtype: np.dtype | None = None) -> ScaledArray:
+        """It as narrow data and a scale: as it is held if that is narrow, or else rounded to 16-bit `dtype`."""
+        if self.packed is not None and self.packed._data.dtype.itemsize < 4:
+            return self.packed
+        dtype = result_storage(self.storage) if dtype is None else dtype
+        if dtype not in self._copies:
+            with set_current_trace(self._trace):  # once, outside any loop that reads it
+                self._copies[dtype] = self._round(dtype)
+        return self._copies[dtype]
+
+    def _round(self, dtype: np.dtype) -> ScaledArray:
+        x = self.wide()
+        if has_full_range(dtype):
+            return assemble(x.astype(dtype), jnp.ones((), FLOAT32), self.dtype)
+        if self.blocks is not None:
+            return fill(x, dtype, self.dtype, self.blocks)
+        scale = scale_for(self.bound().bound(), dtype)
+        return assemble(encode(x, scale, dtype), scale, self.dtype)
+
+    def stored(self, dtype: np.dtype | None = None) -> Value:
+        """The value that is read back from `narrow(dtype)`."""
+        packed = self.narrow(dtype)
+        if packed is self.packed:
+            return self
+        limit = self.limit if has_full_range(packed._data.dtype) or self.blocks else self.bound()
+        return Value(self.dtype, self.storage, packed, None, self.blocks, self.expected, limit, self.masked)
+
+
+@dataclass(eq=False)
+class Cell:
+    """A Ref that may be given tracked values. It holds them in at least float32."""
+
+    ref: Any
+    storage: np.dtype | None
+
+
+def wide(x: Any) -> Any:
+    """Any operand as a plain array of at least float32; integers and booleans as they are."""
+    return x.wide() if isinstance(x, Value) else x.ref if isinstance(x, Cell) else widen(x)
+
+
+def result_storage(storage: np.dtype) -> np.dtype:
+    """Results computed from 8-bit arrays are stored in 16 bits."""
+    return FLOAT16 if storage.itemsize == 1 else storage
+
+
+def common_storage(storages: Iterable[np.dtype]) -> np.dtype:
+    """The storage of a result: 16 bits if any operand is narrow, and 8 only if all are."""
+    kinds = set(storages)
+    if len(kinds) == 1:
+        return kinds.pop()
+    narrow = {kind for kind in kinds if kind.itemsize < 4}
+    if not narrow:
+        return max(kinds, key=lambda kind: kind.itemsize, default=FLOAT32)
+    if all(kind.itemsize == 1 for kind in kinds):
+        return min(kinds, key=str)
+    return BFLOAT16 if BFLOAT16 in narrow and FLOAT16 not in narrow else FLOAT16

@@ -1,0 +1,56 @@
+"""For authors of plugins: what rules, formats and transforms are built from. See docs/plugins.md."""
+
+from . import _blocks as blocks
+from ._array import assemble, is_filled
+from ._config import current_config, inside_scalify
+from ._dtypes import storage_dtype
+from ._hooks import Format
+from ._lazy import Lazy, derive
+from ._leafwise import leafwise
+from ._narrowing import fill, fit, float_scale, peak
+from ._op import Op, Rule, fallback
+from ._plugin_rules import adopt, near_unit
+from ._pow2 import pow2_round
+from ._primitives import annotation, scaled_like, unscaled
+from ._registry import contributions
+from ._scaling_rules import at_scale
+from ._value import Limit, Value, result_storage, wide
+from ._walk import Site, current_site, rebind, walk
+from ._widener import round_mantissa
+
+__all__ = [
+    "Format",
+    "Lazy",
+    "Limit",
+    "Op",
+    "Rule",
+    "Site",
+    "Value",
+    "adopt",
+    "annotation",
+    "assemble",
+    "at_scale",
+    "blocks",
+    "contributions",
+    "current_config",
+    "current_site",
+    "derive",
+    "fallback",
+    "fill",
+    "fit",
+    "float_scale",
+    "inside_scalify",
+    "is_filled",
+    "leafwise",
+    "near_unit",
+    "peak",
+    "pow2_round",
+    "rebind",
+    "result_storage",
+    "round_mantissa",
+    "scaled_like",
+    "storage_dtype",
+    "unscaled",
+    "walk",
+    "wide",
+]

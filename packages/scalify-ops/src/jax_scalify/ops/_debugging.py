@@ -1,0 +1,35 @@
+"""Printing data and scales."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_scalify as jsa
+
+from ._backward import on_gradient
+
+
+def debug_print(fmt: str, *args: Any) -> Any:
+    """Print `fmt.format(*args)` when the program runs, with the data and scale of what is scaled.
+
+    Returns its argument, or a tuple if there are several.
+    """
+    jsa.debug_callback(lambda *values: print(fmt.format(*values)), *args)
+    return args[0] if len(args) == 1 else args
+
+
+def debug_print_grad(fmt: str, *args: Any) -> Any:
+    """Return the arguments as `debug_print` does, and print their gradients on the backward pass."""
+    leaves, structure = jsa.tree.flatten(args)
+    floats = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)}
+
+    def merged(replaced: dict[int, Any]) -> tuple[Any, ...]:
+        return structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+
+    def show(gradients: dict[int, Any]) -> dict[int, Any]:
+        debug_print(fmt, *structure.unflatten([gradients.get(i) for i in range(len(leaves))]))
+        return gradients
+
+    results = merged(on_gradient(show, floats))
+    return results[0] if len(results) == 1 else results

@@ -1,0 +1,101 @@
+"""Sums, products, powers and choices, entry by entry."""
+
+import math
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_scalify.extend import Limit, Op, Rule, Value, blocks, derive, float_scale, rebind
+
+from .. import families
+from .._scales import factor_scale, largest_scale, power_scale, sum_scale
+
+
+def _add(op: Op, x: Any, y: Any) -> Any:
+    limit = _biased_limit(x, y) or _biased_limit(y, x)
+    return op.result(op.compute()[0], expected=sum_scale(op, x, y), limit=limit, masked=op.is_mask(x) or op.is_mask(y))
+
+
+def _biased_limit(product: Any, bias: Any) -> Limit | None:
+    """The limit of a matmul plus a stored bias. Other sums can cancel exactly, and leave their limit far off."""
+    if not (isinstance(product, Value) and isinstance(bias, Value) and product.limit and bias.limit):
+        return None
+    if not (product.limit.contraction and bias.settled):
+        return None
+    bound = derive(operator.add, product.limit.bound, bias.limit.bound)
+    return Limit.of(bound, max(product.limit.slack, bias.limit.slack) + 1)
+
+
+def _mul(op: Op, x: Any, y: Any) -> Any:
+    expected = op.scale(operator.mul, factor_scale(op, x), factor_scale(op, y))
+    tracked, other = (x, y) if isinstance(x, Value) else (y, x)
+    return _times(op, tracked, op.constant(other), expected)
+
+
+def _div(op: Op, x: Any, y: Any) -> Any:
+    divisor = op.constant(y)
+    expected = op.scale(operator.truediv, factor_scale(op, x), factor_scale(op, y))
+    return _times(op, x, 1 / divisor if divisor else None, expected)
+
+
+def _times(op: Op, x: Value, factor: float | None, expected: Any) -> Any:
+    """A product. If one factor is a constant power of two, only the scale changes."""
+    if not factor or not 2.0**-126 <= abs(factor) <= 2.0**127:
+        return op.result(op.compute()[0], expected=expected)
+    limit = x.limit and Limit.of(derive(lambda b: b * abs(factor), x.limit.bound), x.limit.slack, x.limit.contraction)
+    if x.packed is None or math.frexp(factor)[0] != 0.5 or (op.shape(), op.dtype()) != (x.shape, x.dtype):
+        return op.result(op.compute()[0], expected=expected, limit=limit)
+    held, data, scale = x.packed.block_shape, x.held, float_scale(x.packed) * factor
+    if factor < 1:
+        # A scale that underflows takes its values to zero, as float32 would.
+        data = jnp.where(blocks.spread(scale > 0, held, x.shape) | ~jnp.isfinite(data), data, jnp.zeros_like(data))
+        scale = jnp.maximum(scale, 2.0**-126)
+    return x.repacked(data, scale, held, keeps_peak=True, expected=expected, limit=limit)
+
+
+def _signed(op: Op, x: Value) -> Any:
+    """`neg` and `abs` keep every magnitude."""
+    limit = x.limit and Limit(x.limit.bound, x.limit.slack)
+    if x.packed is None or x.held.dtype.itemsize == 1:
+        return op.result(op.compute()[0], expected=x.expected, limit=limit)
+    data = rebind(op.eqn, [x.held])[0]
+    return x.repacked(data, x.packed.scale, x.packed.block_shape, keeps_peak=True, limit=limit)
+
+
+def _integer_pow(op: Op, x: Value) -> Any:
+    return op.result(op.compute()[0], expected=power_scale(op, x.expected, op.params["y"]))
+
+
+def _pow(op: Op, x: Any, y: Any) -> Any:
+    degree = op.constant(y)
+    known = isinstance(x, Value) and degree is not None and math.isfinite(degree)
+    return op.result(op.compute()[0], expected=power_scale(op, x.expected, degree or 0) if known else None)
+
+
+def _multiply_add(op: Op, x: Any, y: Any, z: Any) -> Any:
+    scales = (factor_scale(op, each) for each in (x, y, z))
+    return op.result(op.compute()[0], expected=op.scale(lambda a, b, c: jnp.hypot(a * b, c), *scales))
+
+
+def _bounded_by(op: Op, *_: Any) -> Any:
+    """`min`, `max`, `clamp` and `rem`: a constant here is a bound that the values need not come near."""
+    return op.result(op.compute()[0], expected=largest_scale(op, *op.tracked))
+
+
+RULES = {
+    **dict.fromkeys(("add", "add_any", "sub"), Rule(_add, "`sqrt(a² + b²)`")),
+    "mul": Rule(_mul, "`a * b`; a constant power of two changes the scale alone"),
+    "div": Rule(_div, "`a / b`; a constant power of two changes the scale alone"),
+    **dict.fromkeys(("fma", "fmuladd"), Rule(_multiply_add, "`sqrt((a * b)² + c²)`")),
+    **dict.fromkeys(("neg", "abs"), Rule(_signed, "scale-preserving")),
+    **dict.fromkeys(("max", "min", "clamp", "rem"), Rule(_bounded_by, "the largest scale")),
+    "select_n": families.scale_preserving(),
+    "integer_pow": Rule(_integer_pow, "homogeneous of the exponent's degree"),
+    "pow": Rule(_pow, "homogeneous of the exponent's degree, if that is constant"),
+    "square": families.homogeneous(2),
+    "sqrt": families.homogeneous(0.5),
+    "rsqrt": families.homogeneous(-0.5),
+    "cbrt": families.homogeneous(1 / 3),
+    **dict.fromkeys(("real", "imag", "conj", "complex"), families.homogeneous(1)),
+}

@@ -1,0 +1,72 @@
+"""Casts. They round to a format's precision, and a scale keeps the values inside its range."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scalify import Pow2RoundMode
+from jax_scalify.extend import Lazy, Op, Rule, Value, fill, fit, pow2_round, round_mantissa
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    """`x.astype(dtype)` for float dtypes."""
+    old, new = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    values_dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+    if new.nmant >= old.nmant and dtype.itemsize > x.dtype.itemsize:
+        # A quantized array stays narrow; one that is stored as it is seen follows the cast.
+        storage = dtype if x.storage == x.dtype else x.storage
+        unrounded = None if x.unrounded is None else x.unrounded.astype(values_dtype)
+        return replace(x, dtype=dtype, storage=storage, unrounded=unrounded)
+    if x.packed is not None and x.held.dtype == dtype:
+        return replace(x, dtype=dtype, storage=dtype)
+    values = x.wide().astype(values_dtype)
+    if dtype.itemsize > 1:
+        storage = x.storage if dtype.itemsize >= 4 and x.storage.itemsize < 4 else dtype
+        values = values if dtype.itemsize >= 4 else round_mantissa(values, dtype)
+        return Value(dtype, storage, None, values, x.blocks, x.expected, x.limit, x.masked)
+    # FP8 is rounded now, subnormals and all, so that a matmul gets real FP8 operands.
+    if x.blocks is None and x.expected is not None:
+        packed = fit(values, x.expected(), dtype, dtype)
+    else:
+        packed = fill(values, dtype, dtype, x.blocks)
+    return Value.of(packed)
+
+
+def _convert(op: Op, x: Value) -> Any:
+    dtype = np.dtype(op.dtype())
+    if not (jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(x.dtype, jnp.floating)):
+        return op.result(op.compute()[0], expected=x.expected)
+    if dtype == jnp.float8_e8m0fnu:  # a scale, not data
+        return x.wide().astype(dtype)
+    y = x if dtype == x.dtype else cast(x, dtype)
+    sharding = op.params.get("sharding")
+    return y if sharding is None or sharding.mesh.empty else y.holding(_placed(op, y.held))
+
+
+def _placed(op: Op, array: Any) -> Any:
+    return op.eqn.primitive.bind(array, **(op.params | {"new_dtype": array.dtype}))
+
+
+def _reduce_precision(op: Op, x: Value) -> Any:
+    exponent_bits, mantissa_bits = op.params["exponent_bits"], op.params["mantissa_bits"]
+    if exponent_bits >= min(8, jnp.finfo(x.dtype).nexp):
+        if x.packed is not None and mantissa_bits >= jnp.finfo(x.dtype).nmant:
+            return x  # JAX marks the residuals of a checkpoint in this way
+        y = lax.reduce_precision(x.wide(), max(exponent_bits, 8), mantissa_bits)
+        return op.result(y, expected=x.expected, limit=x.limit)
+    top = 2.0 ** (2 ** (exponent_bits - 1) - 1)
+    scale = jnp.maximum(pow2_round(x.peak() / top, Pow2RoundMode.UP), 2.0**-126)
+    if x.expected is not None:
+        reach = x.peak() / x.expected()
+        scale = jnp.where((reach <= top) & (reach >= 0.5), x.expected(), scale)
+    return op.result(op.compute(x.wide() / scale)[0] * scale, expected=Lazy(lambda: scale))
+
+
+RULES = {
+    "convert_element_type": Rule(_convert, "rounds the data; the scale changes only if the data would not fit"),
+    "reduce_precision": Rule(_reduce_precision, "rounds the data; the scale changes only if the data would not fit"),
+    "bitcast_convert_type": Rule(lambda op, x: op.results(op.compute()), "the bits of the value in its own dtype"),
+}

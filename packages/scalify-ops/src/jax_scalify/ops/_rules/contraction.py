@@ -1,0 +1,178 @@
+"""Matmuls and convolutions: narrow operands, float32 accumulation, and the scales applied afterwards."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scalify import Pow2RoundMode
+from jax_scalify.extend import (
+    Limit,
+    Op,
+    Rule,
+    Value,
+    blocks,
+    derive,
+    float_scale,
+    peak,
+    pow2_round,
+    rebind,
+    result_storage,
+)
+
+from .._scales import factor_scale
+
+_FLOAT32 = np.dtype(np.float32)
+_GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    """How many products add up in a result, and for each operand, its axes that are axes of the result.
+
+    Only a scale that varies along those alone can be taken out of the sum.
+    """
+
+    terms: int
+    kept: tuple[dict[int, int], dict[int, int]]
+
+
+def _dot_geometry(op: Op) -> _Geometry:
+    (contracted, batch), shapes = op.params["dimension_numbers"], [var.aval.shape for var in op.eqn.invars]
+    position, kept = len(batch[0]), []
+    for shape, summed, shared in zip(shapes, contracted, batch, strict=True):
+        free = [axis for axis in range(len(shape)) if axis not in (*summed, *shared)]
+        kept.append({axis: i for i, axis in enumerate(shared)} | {axis: position + i for i, axis in enumerate(free)})
+        position += len(free)
+    return _Geometry(math.prod(shapes[0][axis] for axis in contracted[0]), (kept[0], kept[1]))
+
+
+def _conv_geometry(op: Op) -> _Geometry:
+    (image, kernel, out), shape = op.params["dimension_numbers"], op.eqn.invars[1].aval.shape
+    batch = {image[0]: out[0]} if op.params["batch_group_count"] == 1 else {}
+    return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}))
+
+
+def _ragged_geometry(op: Op) -> _Geometry:
+    (contracted, _), _ = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return _Geometry(math.prod(op.eqn.invars[0].aval.shape[axis] for axis in contracted), ({}, {}))
+
+
+def _contract(op: Op, geometry: _Geometry) -> Any:
+    pair = op.operands[:2]
+    root = math.sqrt(max(geometry.terms, 1))
+    expected = op.scale(lambda a, b: a * b * root, *(factor_scale(op, x) for x in pair))
+    layout = _result_blocks(op, geometry)
+    held_narrow = all(isinstance(x, Value) and x.held.dtype.itemsize < 4 for x in pair)
+    if not jnp.issubdtype(op.dtype(), jnp.floating) or not (op.storage.itemsize < 4 or held_narrow):
+        return op.result(op.compute()[0], expected=expected, blocks=layout)
+    if op.keeps_plain:
+        return _with_plain_activations(op, geometry)
+
+    dtype = result_storage(op.storage if op.storage.itemsize < 4 else pair[0].held.dtype)
+    a, b = (x if isinstance(x, Value) else Value(_FLOAT32, dtype, None, jnp.asarray(x, _FLOAT32)) for x in pair)
+    if op.name == "dot_general" and not all(map(_factors, (a, b), geometry.kept)):
+        a, b = _balanced(op, a, b)
+    a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
+    kinds = {a.held.dtype, b.held.dtype}
+    direct = op.name == "dot_general" and kinds <= _GEMM_FP8
+    y = _accumulate(op, *(x.held if direct else x.held.astype(dtype) for x in (a, b)))
+    for x, kept in zip((a, b), geometry.kept, strict=True):
+        y = y * _scale_on_result(x, kept, y.ndim)
+    y = y.astype(op.dtype() if op.dtype().itemsize > 4 else _FLOAT32)
+    return op.result(y, expected=expected, limit=_limit(a, b, geometry.terms), blocks=layout)
+
+
+def _accumulate(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
+    # A named algorithm fixes the operands' dtypes, which are ours to choose here.
+    precision = op.params["precision"] if isinstance(op.params["precision"], tuple) else None
+    total = a.dtype if a.dtype.itemsize > 4 else _FLOAT32
+    return rebind(op.eqn, [a, b, *op.operands[2:]], precision=precision, preferred_element_type=total)[0]
+
+
+def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
+    side = 0 if isinstance(op.operands[0], Value) else 1
+    weights, activations, kept = op.operands[side], op.operands[1 - side], geometry.kept[side]
+    if weights.packed is None or not _factors(weights, kept):
+        return op.compute()[0].astype(op.dtype())
+    pair = (weights.held.astype(activations.dtype), activations)
+    y = _accumulate(op, *(pair[::-1] if side else pair))
+    return (y * _scale_on_result(weights, kept, y.ndim)).astype(op.dtype())
+
+
+def _held_blocks(x: Value) -> Any:
+    return x.blocks if x.packed is None else x.packed.block_shape
+
+
+def _factors(x: Value, kept: dict[int, int]) -> bool:
+    return all(b < 0 or axis in kept for axis, b in enumerate(_held_blocks(x) or ()))
+
+
+def _balanced(op: Op, a: Value, b: Value) -> tuple[Value, Value]:
+    """Scales that vary along the contraction cannot be taken out of it. Move them all into one operand.
+
+    Each term `a[k] * b[k]` stays as it is. Then a scale for each row of `a` and column of `b` loses
+    only terms that are negligible in their sum.
+    """
+    (sum_a, sum_b), (batch_a, batch_b) = op.params["dimension_numbers"]
+    shared = dict(zip((*sum_b, *batch_b), (*sum_a, *batch_a), strict=True))
+    values = b.wide()
+    size = peak(values, tuple(1 if axis in shared else -1 for axis in range(values.ndim)))
+    size = jnp.clip(pow2_round(size, Pow2RoundMode.DOWN), 2.0**-126, 2.0**126)
+
+    def by_rows(x: Value, values: jax.Array, summed: Any) -> Value:
+        return Value(
+            x.dtype, x.storage, None, values, tuple(-1 if axis in summed else 1 for axis in range(values.ndim))
+        )
+
+    return by_rows(a, a.wide() * _move_axes(size, shared, len(a.shape)), sum_a), by_rows(b, values / size, sum_b)
+
+
+def _narrowed(x: Value, kept: dict[int, int], dtype: np.dtype) -> Value:
+    """`x` held as data of 8 bits or of `dtype`, under a scale that can be taken out of the sum."""
+    other_16_bits = x.held.dtype.itemsize == 2 and x.held.dtype != dtype
+    if other_16_bits or not _factors(x, kept) or (x.held.dtype.itemsize >= 4 and _held_blocks(x) != x.blocks):
+        layout = _held_blocks(x) and tuple(b if axis in kept else -1 for axis, b in enumerate(_held_blocks(x)))
+        x = replace(x, packed=None, unrounded=x.wide(), blocks=layout, settled=False)
+    return x.stored(dtype)
+
+
+def _move_axes(x: jax.Array, places: dict[int, int], rank: int) -> jax.Array:
+    """`x`, whose other axes have length 1, with each axis in `places` at its place in an array of `rank`."""
+    order = sorted(places, key=places.__getitem__)
+    x = x.transpose([*order, *(axis for axis in range(x.ndim) if axis not in places)])
+    lengths = dict(zip(sorted(places.values()), x.shape, strict=False))
+    return x.reshape([lengths.get(axis, 1) for axis in range(rank)])
+
+
+def _scale_on_result(x: Value, kept: dict[int, int], rank: int) -> jax.Array:
+    scale, held = float_scale(x.packed), _held_blocks(x)  # type: ignore[arg-type]
+    return scale if held is None else _move_axes(blocks.spread(scale, held, x.shape), kept, rank)
+
+
+def _result_blocks(op: Op, geometry: _Geometry) -> Any:
+    rank, layouts = len(op.shape()), []
+    for x, kept in zip(op.operands, geometry.kept, strict=False):
+        if isinstance(x, Value) and x.blocks and any(x.blocks[axis] > 0 for axis in kept):
+            placed = {place: x.blocks[axis] for axis, place in kept.items()}
+            layouts.append(tuple(placed.get(axis, -1) for axis in range(rank)))
+    return blocks.common(layouts)
+
+
+def _limit(a: Value, b: Value, terms: int) -> Limit | None:
+    """K terms are at most K times the largest; with random signs and a peak of 4 RMS, about sqrt(K) / 4 times."""
+    if a.limit is None or b.limit is None or _held_blocks(a) or _held_blocks(b):
+        return None
+    bound = derive(lambda a, b: a * float(terms) * b, a.limit.bound, b.limit.bound)
+    return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 4, contraction=True)
+
+
+_DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, float32 accumulation"
+RULES = {
+    "dot_general": Rule(lambda op, *_: _contract(op, _dot_geometry(op)), _DESCRIPTION),
+    "conv_general_dilated": Rule(lambda op, *_: _contract(op, _conv_geometry(op)), _DESCRIPTION),
+    "ragged_dot_general": Rule(lambda op, *_: _contract(op, _ragged_geometry(op)), _DESCRIPTION),
+}

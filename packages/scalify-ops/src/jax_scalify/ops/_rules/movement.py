@@ -1,0 +1,136 @@
+"""Primitives that move, pick or join entries. On narrow data they leave the scale alone."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scalify.extend import Op, Rule, Value, blocks, float_scale, rebind
+
+from .. import families
+from .._scales import largest_scale
+from . import layouts
+
+
+def _moved(op: Op, layout: layouts.Layout, keeps_all: bool, on_data: bool = True) -> list[Any]:
+    """Apply a primitive whose only tracked operand is its first."""
+    x, *rest = op.operands
+    # What is picked out may be far smaller than the whole, so its limit would leave it few bits.
+    limit = x.limit if keeps_all else None
+
+    def place(old: Any, index: int) -> layouts.Moved | tuple[None, None]:
+        return (None, None) if old is None else layout(op, x.shape, old, index)
+
+    indices = range(len(op.eqn.outvars))
+    wanted = [place(x.blocks, i)[0] for i in indices]
+    held = None if x.packed is None else x.packed.block_shape
+    moves = [place(held, i) for i in indices]
+    empty = any(0 in op.shape(i) for i in indices)
+    if x.packed is None or not on_data or (held is not None and (empty or any(move is None for _, move in moves))):
+        masked = any(map(op.is_mask, rest))
+        ys = op.compute()
+        results = [
+            op.result(ys[i], i, expected=x.expected, limit=limit, blocks=wanted[i], masked=masked) for i in indices
+        ]
+    else:
+        results, ys = [], rebind(op.eqn, [x.held, *(_like(x, each) for each in rest)])
+        for y, wish, (new, move) in zip(ys, wanted, moves, strict=True):
+            scale = x.packed.scale if move is None else move(float_scale(x.packed))
+            results.append(x.repacked(y, scale, new, keeps_peak=keeps_all, blocks=wish, limit=limit))
+    if keeps_all and isinstance(results[0], Value):
+        results[0].peak = x.peak  # so that x and its transpose are measured once
+    return results
+
+
+def _like(x: Value, operand: Any) -> Any:
+    """An index as it is, and the zero of a `pad` in the dtype of the data."""
+    return np.zeros((), x.held.dtype) if jnp.issubdtype(jnp.result_type(operand), jnp.floating) else operand
+
+
+def _rearranging(layout: layouts.Layout) -> Rule:
+    return Rule(lambda op, *_: _moved(op, layout, keeps_all=True), "scale-preserving")
+
+
+def _picking(layout: layouts.Layout) -> Rule:
+    def apply(op: Op, x: Value, *_: Any) -> list[Any]:
+        return _moved(op, layout, keeps_all=math.prod(op.shape()) == x.size)
+
+    return Rule(apply, "scale-preserving")
+
+
+def _gather(op: Op, x: Value, indices: Any) -> list[Any]:
+    fill = op.params["fill_value"] if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else 0
+    # Zero and NaN are the same at any scale, but integer and 4-bit data have no NaN.
+    has_nan = jnp.issubdtype(x.held.dtype, jnp.floating) and jnp.finfo(x.held.dtype).bits >= 8
+    return _moved(op, layouts.gather, False, on_data=fill == 0 or (has_nan and (fill is None or math.isnan(fill))))
+
+
+def _pad(op: Op, x: Any, padding: Any) -> Any:
+    if isinstance(padding, Value):
+        return _join(op, x, padding)
+    zero = op.constant(padding) == 0
+    keeps_all = zero and all(low >= 0 and high >= 0 for low, high, _ in op.params["padding_config"])
+    return _moved(op, layouts.pad, keeps_all, on_data=zero)
+
+
+def _join(op: Op, *operands: Any) -> Any:
+    """Entries from several operands in one array, under the largest of their scales."""
+    floats = [x for x, var in zip(operands, op.eqn.invars, strict=True) if var.aval.dtype == op.dtype()]
+    facts = {"expected": largest_scale(op, *floats), "masked": any(map(op.is_mask, floats))}
+    return op.result(op.compute()[0], blocks=_joined_blocks(op), **facts)  # type: ignore[arg-type]
+
+
+def _joined_blocks(op: Op) -> Any:
+    rank = len(op.shape())
+    if op.name == "stack":
+        inner, axis = blocks.common(x.blocks for x in op.tracked), op.params["axis"]
+        return inner and (*inner[:axis], 1, *inner[axis:])
+    common = blocks.common(x.blocks for x in op.tracked if len(x.shape) == rank)
+    if common is None or op.name != "concatenate":
+        return common
+    # No block may straddle two operands.
+    axis = op.params["dimension"]
+    lengths = [var.aval.shape[axis] for var in op.eqn.invars]
+    size = math.gcd(max(common[axis], 0), *lengths[:-1], 0 if common[axis] > 0 else lengths[-1])
+    return (*common[:axis], size or -1, *common[axis + 1 :])
+
+
+def _each_unchanged(op: Op, *operands: Any) -> list[Any]:
+    """A primitive that returns each of its operands."""
+    ys = rebind(op.eqn, [x.held if isinstance(x, Value) else x for x in operands])
+    return [x.holding(y) if isinstance(x, Value) else y for x, y in zip(operands, ys, strict=True)]
+
+
+def _sorted(op: Op, *operands: Any) -> list[Any]:
+    ys = op.compute()
+    scales = [x.expected if isinstance(x, Value) else None for x in operands] + [None]
+    return [op.result(y, i, expected=scales[i]) for i, y in enumerate(ys)]
+
+
+_IDENTITIES = frozenset(
+    "copy stop_gradient name stage optimization_barrier device_put sharding_constraint reshard layout_constraint "
+    "relayout pvary with_memory_space_constraint".split()
+)
+_JOINING = "concatenate stack dynamic_update_slice scatter scatter-min scatter-max"
+
+RULES = {
+    **dict.fromkeys(_IDENTITIES, Rule(_each_unchanged, "unchanged")),
+    "transpose": _rearranging(layouts.transpose),
+    "reshape": _rearranging(layouts.reshape),
+    "squeeze": _rearranging(layouts.squeeze),
+    "broadcast_in_dim": _rearranging(layouts.broadcast),
+    "tile": _rearranging(layouts.tile),
+    "rev": _rearranging(layouts.reverse),
+    "slice": _picking(layouts.static_slice),
+    "split": _picking(layouts.split),
+    "unstack": _picking(layouts.unstack),
+    "dynamic_slice": _picking(layouts.dynamic_slice),
+    "gather": Rule(_gather, "scale-preserving"),
+    "pad": Rule(_pad, "scale-preserving"),
+    **dict.fromkeys(_JOINING.split(), Rule(_join, "the largest scale")),
+    **dict.fromkeys(("scatter-add", "scatter-sub"), families.linear()),
+    "scatter-mul": Rule(_join, "the largest scale"),
+    **dict.fromkeys(("sort", "top_k", "approx_top_k"), Rule(_sorted, "each result keeps its operand's scale")),
+}

@@ -1,0 +1,43 @@
+"""Reductions, running reductions and windows. They accumulate in float32."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax_scalify.extend import Lazy, Op, Rule, Value
+
+from .. import families
+from .._scales import sum_scale
+
+
+def _reducing(scale: Callable[[Op, Value, int], Lazy | None], description: str) -> Rule:
+    def apply(op: Op, x: Value) -> Any:
+        axes = op.params["axes"]
+        kept = x.blocks and tuple(b for axis, b in enumerate(x.blocks) if axis not in axes)
+        blocks = kept if kept and any(b > 0 for b in kept) else None
+        count = math.prod(x.shape[axis] for axis in axes)
+        return op.result(op.compute()[0], expected=scale(op, x, count), blocks=blocks)
+
+    return Rule(apply, description)
+
+
+def _measured(op: Op, *_: Any) -> list[Any]:
+    return op.results(op.compute())
+
+
+def _like_first(op: Op, x: Any, *_: Any) -> list[Any]:
+    return op.results(op.compute(), expected=x.expected if isinstance(x, Value) else None)
+
+
+_MEASURED = "cumprod cumlogsumexp reduce reduce_window"
+_PICKED = "cummax cummin reduce_window_max reduce_window_min select_and_gather_add select_and_scatter_add"
+
+RULES = {
+    "reduce_sum": _reducing(lambda op, x, count: sum_scale(op, x, terms=count), "`a * sqrt(K)`"),
+    **dict.fromkeys(("reduce_max", "reduce_min"), _reducing(lambda op, x, count: x.expected, "scale-preserving")),
+    "reduce_prod": _reducing(lambda op, x, count: None, "measured"),
+    "cumsum": families.linear(lambda shape, axis, **_: shape[axis]),
+    "reduce_window_sum": families.linear(lambda shape, window_dimensions, **_: math.prod(window_dimensions)),
+    **dict.fromkeys(_PICKED.split(), Rule(_like_first, "scale-preserving")),
+    **dict.fromkeys((*_MEASURED.split(), "select_and_scatter"), Rule(_measured, "measured")),
+}
