@@ -20,8 +20,10 @@ from jax_scalify.nn._train.text import python_documentation
 SETTINGS = Settings(steps=400, layers=1)
 CORPUS = Corpus.from_text(python_documentation(), SETTINGS.context)
 optimizer = make_optimizer(SETTINGS)
-# Query, key, value, output and the MLP's two in each block, and the projection to the vocabulary.
-DENSE_LAYERS = 6 * SETTINGS.layers + 1
+# Query, key, value, output and the MLP's two in each block.
+DENSE_LAYERS = 6 * SETTINGS.layers
+# What autocast leaves alone: attention's two products in each block, and the projection to the vocabulary.
+NEXT_TO_SOFTMAX = 2 * SETTINGS.layers + 1
 
 
 def in_precision(precision, loss_fn):
@@ -89,19 +91,19 @@ def test_the_step_follows_fp32_and_compiles_once(precision, tolerance):
 
 
 def test_on_cuda_every_matmul_of_the_fp16_step_has_fp16_operands():
-    matmuls = 3 * (DENSE_LAYERS + 2 * SETTINGS.layers)
+    matmuls = 3 * (DENSE_LAYERS + NEXT_TO_SOFTMAX)
     assert matmul_types("fp32") == {("f32", "f32", "f32"): matmuls}
     assert matmul_types("fp16") == {("f16", "f16", "f32"): matmuls}
 
 
-def test_on_cuda_dense_layers_are_fp8_in_both_passes_and_attention_is_fp16():
+def test_on_cuda_dense_layers_are_fp8_in_both_passes_and_the_rest_fp16():
     found = Counter()
     for (*operands, result), count in matmul_types("fp8").items():
         found[*sorted(operands), result] += count
     assert found == {
         ("f8E4M3FN", "f8E4M3FN", "f32"): DENSE_LAYERS,
         ("f8E4M3FN", "f8E5M2", "f32"): 2 * DENSE_LAYERS,
-        ("f16", "f16", "f32"): 6 * SETTINGS.layers,
+        ("f16", "f16", "f32"): 3 * NEXT_TO_SOFTMAX,
     }
 
 
