@@ -12,10 +12,10 @@ from . import _compat
 from ._dtypes import is_float
 
 _KEEP_CONSTANT = frozenset(
-    "broadcast_in_dim convert_element_type reshape squeeze copy stop_gradient pvary stage".split()
+    ["broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient", "pvary", "stage"]
 )
 # Their results are small whatever a mask put into their operands.
-CLEAR_MASK = frozenset("exp exp2 expm1 logistic tanh erf erfc sign".split())
+CLEAR_MASK = frozenset(["exp", "exp2", "expm1", "logistic", "tanh", "erf", "erfc", "sign"])
 
 
 def _is_mask(value: float, dtype: Any) -> bool:

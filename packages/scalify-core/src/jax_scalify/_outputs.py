@@ -51,8 +51,11 @@ def _store_like(y: Any, like: ScaledArray) -> ScaledArray:
     if not isinstance(y, Value):
         y = Value(like.dtype, like._data.dtype, None, jnp.asarray(wide(y)))
     packed, blocks = y.packed, like.block_shape
-    if packed is not None and y.settled and _parts(packed) == _parts(like) and packed._filled >= like._filled:
-        return with_leaves(like, packed._data, packed._scale)
+    if packed is not None and y.settled and _parts(packed) == _parts(like):
+        if packed._filled or not like._filled:
+            return with_leaves(like, packed._data, packed._scale)
+        if y.pinned:
+            return assemble(packed._data, packed._scale, like.dtype)
     storage = result_storage(like._data.dtype)
     scale_dtype = current_config().scale_dtype or (like._scale.dtype if storage == like._data.dtype else FLOAT32)
     stored = _round(y, storage, blocks, scale_dtype)
@@ -63,11 +66,11 @@ def _parts(x: ScaledArray) -> tuple[Any, ...]:
     return x.block_shape, [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(x)]
 
 
-def counterparts(arguments: list[Any], structure: Any, avals: list[Any]) -> list[Any]:
+def counterparts(arguments: list[Any], structure: Any, results: list[Any]) -> list[Any]:
     """For each leaf of a result, the leaf of an argument that it replaces, or None.
 
     A container among the results replaces one among the arguments if the two have the same
-    structure, shapes and dtypes. `avals` holds what each leaf of the result has for those.
+    structure, shapes and dtypes, unless nothing in it is scaled.
     """
     candidates: dict[tuple, list[tuple[Any, list[Any]]]] = {}
     for argument in arguments:
@@ -77,14 +80,14 @@ def counterparts(arguments: list[Any], structure: Any, avals: list[Any]) -> list
                 candidates.setdefault(_signature(own), []).append((subtree, own))
 
     def match(tree: Any, own: list[Any]) -> list[Any]:
-        if jax.tree_util.treedef_is_leaf(tree):
+        if jax.tree_util.treedef_is_leaf(tree) or not any(isinstance(y, Value) for y in own):
             return [None] * len(own)
         found = [leaves for subtree, leaves in candidates.get(_signature(own), ()) if _same(subtree, tree)]
         if found:
             return max(found, key=lambda leaves: sum(map(is_scaled, leaves)))
         return [leaf for child in _children(tree, own) for leaf in match(*child)]
 
-    return match(structure, avals)
+    return match(structure, results)
 
 
 def _same(a: Any, b: Any) -> bool:

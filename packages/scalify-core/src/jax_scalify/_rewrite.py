@@ -68,7 +68,7 @@ def _call(replacer: Rewriter, fun: Callable[..., Any], args: tuple, kwargs: dict
             new_args, new_kwargs = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
             return fun(*new_args, **new_kwargs)
 
-        traced = trace(flat, list(inputs.values()), open_scaled=False)
+        traced = trace(flat, list(inputs.values()))
         return lambda: traced.results(walk(traced.jaxpr, list(inputs.values()), replacer.apply, traced.consts))
 
     # NumPy and Python would do their own arithmetic, out of the rules' reach, so their floats are traced.

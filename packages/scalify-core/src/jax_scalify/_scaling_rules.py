@@ -27,7 +27,9 @@ def at_scale(x: Value, scale: jax.Array) -> Value:
     """`x` stored at a scale that the program chose. That gives way only where it would lose the values."""
     storage = x.storage if x.storage == x.dtype else result_storage(x.storage)
     packed = fit(x.wide(), jnp.asarray(scale, FLOAT32), storage, x.dtype, insist=True)
-    return Value(x.dtype, x.storage, packed, expected=Lazy(lambda: packed.scale), masked=x.masked, settled=True)
+    return Value(
+        x.dtype, x.storage, packed, expected=Lazy(lambda: packed.scale), masked=x.masked, settled=True, pinned=True
+    )
 
 
 def scale_of(x: Value) -> jax.Array:

@@ -70,13 +70,16 @@ class Traced:
     positions: list[int]
     was_scaled: list[bool]
 
+    def all_leaves(self, outputs: list[Any]) -> list[Any]:
+        found = dict(zip(self.positions, outputs, strict=True))
+        return [found.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+
     def results(self, outputs: list[Any]) -> Any:
         """What the call returns, given the outputs of the jaxpr."""
-        found = dict(zip(self.positions, outputs, strict=True))
-        return self.structure.unflatten([found.get(i, leaf) for i, leaf in enumerate(self.leaves)])
+        return self.structure.unflatten(self.all_leaves(outputs))
 
 
-def trace(fn: Callable[..., Any], avals: list[Any], open_scaled: bool) -> Traced:
+def trace(fn: Callable[..., Any], avals: list[Any], open_scaled: bool = False) -> Traced:
     """Trace `fn` anew, so that nothing it reads can be stale.
 
     With `open_scaled`, a ScaledArray among the results is one output; without, its leaves are outputs.

@@ -72,10 +72,6 @@ def _evaluate(traced: Traced, scaled: list[Any], arguments: list[Any]) -> list[A
     if not scaled and SOURCES.isdisjoint(primitives_in(jaxpr)):
         return walk(jaxpr, [], rebind, traced.consts)
 
-    avals = dict(zip(traced.positions, (var.aval for var in jaxpr.outvars), strict=True))
-    likes = counterparts(arguments, traced.structure, [avals.get(i, x) for i, x in enumerate(traced.leaves)])
-    # A ScaledArray that the function built itself is stored as the function chose.
-    likes = [None if own else likes[i] for i, own in zip(traced.positions, traced.was_scaled, strict=True)]
     dynamic = [i for i, x in enumerate(traced.consts) if isinstance(x, jax.core.Tracer) and not _is_ref(x)]
 
     def consts(inputs: tuple[Any, ...]) -> list[Any]:
@@ -84,7 +80,10 @@ def _evaluate(traced: Traced, scaled: list[Any], arguments: list[Any]) -> list[A
 
     def stored(*inputs: Any) -> list[Any]:
         results = Interpreter().run(jaxpr, [Value.of(x) for x in inputs[:count]], consts(inputs))
-        return [store(y, like) for y, like in zip(results, likes, strict=True)]
+        likes = counterparts(arguments, traced.structure, traced.all_leaves(results))
+        # A ScaledArray that the function built itself is stored as the function chose.
+        triples = zip(results, traced.positions, traced.was_scaled, strict=True)
+        return [store(y, None if own else likes[i]) for y, i, own in triples]
 
     def wide(*inputs: Any) -> list[Any]:
         return walk(jaxpr, inputs[:count], Widener(quiet=True).apply, consts(inputs))

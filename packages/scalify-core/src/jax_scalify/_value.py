@@ -60,6 +60,7 @@ class Value:
       limit: a bound on its magnitude, if one is known.
       masked: whether it may hold a mask constant such as -1e9, which must not decide a scale.
       settled: whether `packed` can be returned as it is. A copy that was rounded under a limit cannot.
+      pinned: whether the program chose the scale of `packed`.
     """
 
     dtype: np.dtype
@@ -71,6 +72,7 @@ class Value:
     limit: Limit | None = None
     masked: bool = False
     settled: bool = False
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         self.blocks = _blocks.normalize(self.blocks, self.shape)

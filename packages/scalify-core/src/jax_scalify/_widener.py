@@ -15,8 +15,7 @@ from ._walk import current_site, rebind
 
 # Their meaning depends on the dtype, or code that we cannot see expects it.
 _AT_OWN_DTYPE = frozenset(
-    "bitcast_convert_type nextafter pure_callback io_callback ffi_call custom_partitioning call_exported pallas_call "
-    "rng_uniform from_parts scaled_dot scaled_matmul_wrapper".split()
+    ["bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call", "custom_partitioning", "call_exported", "pallas_call", "rng_uniform", "from_parts", "scaled_dot", "scaled_matmul_wrapper"]
 )
 _DEBUGGING = frozenset({"debug_print", "debug_callback"})
 

@@ -14,6 +14,7 @@ from ._pow2 import pow2_round
 from ._primitives import annotation, scaled_like, unscaled
 from ._registry import contributions
 from ._scaling_rules import at_scale
+from ._tracing import trace
 from ._value import Limit, Value, result_storage, wide
 from ._walk import Site, current_site, rebind, walk
 from ._widener import round_mantissa
@@ -50,6 +51,7 @@ __all__ = [
     "round_mantissa",
     "scaled_like",
     "storage_dtype",
+    "trace",
     "unscaled",
     "walk",
     "wide",

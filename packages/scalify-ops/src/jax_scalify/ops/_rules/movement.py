@@ -110,8 +110,7 @@ def _sorted(op: Op, *operands: Any) -> list[Any]:
 
 
 _IDENTITIES = frozenset(
-    "copy stop_gradient name stage optimization_barrier device_put sharding_constraint reshard layout_constraint "
-    "relayout pvary with_memory_space_constraint".split()
+    ["copy", "stop_gradient", "name", "stage", "optimization_barrier", "device_put", "sharding_constraint", "reshard", "layout_constraint", "relayout", "pvary", "with_memory_space_constraint"]
 )
 _JOINING = "concatenate stack dynamic_update_slice scatter scatter-min scatter-max"
 

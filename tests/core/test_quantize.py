@@ -1,0 +1,92 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import error, half, normal, value
+
+import jax_scalify as jsa
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float16", 2**-11), ("bfloat16", 2**-8), ("float8_e4m3fn", 2**-4), ("float8_e5m2", 2**-3)]
+)
+@pytest.mark.parametrize("exponent", [-110, -30, 0, 30, 124])
+def test_any_magnitude_keeps_its_precision(dtype, tolerance, exponent):
+    x = normal(0, 64, scale=2.0**exponent)
+    q = jsa.quantize(x, dtype)
+    assert (q.dtype, q.data.dtype) == (jnp.float32, dtype)
+    assert np.frexp(q.scale)[0] == 0.5
+    assert error(q, x) < tolerance
+
+
+def test_other_leaves_are_left_alone():
+    others = [jnp.arange(3), jax.random.key(0), 0.5, "name", True]
+    quantized = half({"w": jnp.ones(2), "others": others, "none": None})
+    assert all(a is b for a, b in zip(quantized["others"], others, strict=True))
+    assert isinstance(quantized["w"], jsa.ScaledArray)
+
+
+def test_inf_and_nan_decide_no_scale():
+    x = jnp.array([1e-9, -2e-9, jnp.inf, -jnp.inf, jnp.nan])
+    np.testing.assert_allclose(value(half(x)), x, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(3,), (0,), (), (2, 0)])
+def test_zeros_and_empty_arrays_get_a_valid_scale(shape):
+    q = half(jnp.zeros(shape))
+    assert 0 < q.scale < np.inf
+    np.testing.assert_array_equal(np.asarray(q), np.zeros(shape))
+
+
+def test_a_last_block_may_be_partial():
+    x = jnp.concatenate([jnp.ones(32), jnp.array([1e-20])])
+    q = half(x, block_shape=(32,))
+    assert (q.shape, q.scale.shape) == ((33,), (2,))
+    np.testing.assert_allclose(np.asarray(q), x, rtol=1e-3)
+
+
+def test_blocks_apply_to_the_last_axes_of_each_leaf():
+    leaves = half([jnp.ones((2, 3, 4)), jnp.ones((3, 4)), jnp.ones(4), jnp.ones(())], block_shape=(1, -1))
+    assert [x.scale.shape for x in leaves] == [(2, 3, 1), (3, 1), (1,), ()]
+
+
+@pytest.mark.parametrize("block_shape", [(0, 1), (-2, 1), (1,), 4, (1.5, 1)], ids=str)
+def test_a_bad_block_shape_is_refused(block_shape):
+    with pytest.raises((TypeError, ValueError), match="block_shape"):
+        half(jnp.ones((4, 4)), block_shape=block_shape)
+
+
+def test_an_unknown_format_is_refused():
+    with pytest.raises(ValueError, match=r"Unknown format 'fp7'.*known formats"):
+        jsa.quantize(jnp.ones(2), "fp7")
+
+
+def test_a_scaled_array_is_stored_anew():
+    x = jsa.scaled_array([1, 2], 2.0**30, jnp.float16)
+    np.testing.assert_array_equal(value(jsa.quantize(x, jnp.float8_e4m3fn)), value(x))
+
+
+def test_quantize_inside_scalify_is_returned_as_it_was_made():
+    x = half(normal(0, 8, 8))
+    inside = jsa.scalify(lambda tree: jsa.quantize(tree, jnp.float8_e4m3fn, block_shape=(1, -1)))([x])[0]
+    outside = jsa.quantize(x, jnp.float8_e4m3fn, block_shape=(1, -1))
+    assert jax.tree.structure(inside) == jax.tree.structure(outside)
+    np.testing.assert_array_equal(value(inside), value(outside))
+
+
+def test_e8m0_codes_0_and_255():
+    scales = jnp.array([0, 255], jnp.uint8).view(jnp.float8_e8m0fnu)
+    x = jsa.extend.assemble(jnp.full(2, 4.0, jnp.float16), scales, jnp.float32, (1,))
+    np.testing.assert_array_equal(np.asarray(x), [4 * 2.0**-127, np.nan])
+
+
+def test_tree_functions_keep_scaled_arrays_whole():
+    tree = {"w": jsa.scaled_array([1.0], 2.0), "n": jnp.arange(2), "x": jnp.ones(1)}
+    leaves, structure = jsa.tree.flatten(tree)
+    assert len(leaves) == len(jsa.tree.leaves(tree)) == 3
+    assert structure == jsa.tree.structure(jsa.tree.unflatten(structure, leaves))
+    assert value(jsa.tree.map(lambda x: x * 2, tree)["w"]) == 4
+    dtypes = [x.dtype for x in jsa.tree.leaves(jsa.tree.astype(tree, jnp.float16, floating_only=True))]
+    assert dtypes == [jnp.int32, jnp.float16, jnp.float16]
+    assert jsa.tree.astype(tree, jnp.float16)["n"].dtype == jnp.float16
+    assert [x.dtype for x in jax.tree.leaves(jsa.asarray(tree, jnp.bfloat16))] == ["i4", "bfloat16", "bfloat16"]
