@@ -64,7 +64,8 @@ def test_the_main_job_runs_from_wheels(wheels, tmp_path):
 
 
 def test_the_main_job_runs_and_plots_from_a_git_url(source, tmp_path):
-    scalify = install(tmp_path, f"scalify-all[plot] @ git+{source.as_uri()}") / "scalify"
+    # The pip that comes with Python 3.11 refuses a `name @ URL` without a host.
+    scalify = install(tmp_path, f"scalify-all[plot] @ git+file://localhost{source}") / "scalify"
     assert_trained(run(scalify, "train", *BRIEFLY, "--plot", "loss.svg", cwd=tmp_path))
     assert "FP8, held-out loss" in (tmp_path / "loss.svg").read_text("utf-8")
 
