@@ -10,6 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+E4M3 = np.dtype(jnp.float8_e4m3fn)
+
+
+def has_nan(dtype: np.dtype) -> bool:
+    """Whether a float format has a code for NaN. FP6 and FP4 have none, and E4M3 holds all their values."""
+    return jnp.finfo(dtype).bits >= 8
+
 
 @partial(jax.jit, static_argnames=("dtype", "saturate"), inline=True)
 def round_to_format(x: jax.Array, dtype: np.dtype, *, saturate: bool, key: jax.Array | None) -> jax.Array:
@@ -19,7 +26,7 @@ def round_to_format(x: jax.Array, dtype: np.dtype, *, saturate: bool, key: jax.A
     if target.nmant < source.nmant:
         rounded = _drop_bits(magnitude, source.nmant - target.nmant, key)
     if target.minexp > source.minexp:
-        subnormal = _round_to_multiple(magnitude, float(target.smallest_subnormal), key)
+        subnormal = round_to_multiple(magnitude, float(target.smallest_subnormal), key)
         rounded = jnp.where(magnitude < float(target.smallest_normal), subnormal, rounded)
     largest = float(target.max)
     rounded = jnp.where(rounded > largest, largest if saturate else jnp.inf, rounded)
@@ -39,8 +46,9 @@ def _drop_bits(magnitude: jax.Array, count: int, key: jax.Array | None) -> jax.A
     return lax.bitcast_convert_type((bits + increment) & ~dropped, magnitude.dtype)
 
 
-def _round_to_multiple(magnitude: jax.Array, step: float, key: jax.Array | None) -> jax.Array:
-    steps = magnitude / step
+def round_to_multiple(x: jax.Array, step: float, key: jax.Array | None) -> jax.Array:
+    """Round `x` to multiples of `step`: to the nearest even one, or stochastically with a `key`."""
+    steps = x / step
     if key is None:
         return jnp.round(steps) * step
     below = jnp.floor(steps)
