@@ -6,14 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from . import _blocks, _compat, _control
-from ._array import ScaledArray, with_leaves
 from ._dtypes import FLOAT32
 from ._lazy import Lazy
 from ._op import Op, Rule
-from ._value import Cell, Value, common_storage, wide
+from ._value import Value, common_storage, wide
 
 
 def _call(op: Op, *operands: Any) -> list[Any]:
@@ -30,7 +28,7 @@ def _constrain(x: Any, sharding: Any) -> Any:
     return x.holding(lax.with_sharding_constraint(x.held, sharding))
 
 
-class _Results:
+class Results:
     """Takes tracked results out of one or more bodies, unrounded, and tracks them again outside."""
 
     def __init__(self, op: Op, scales: bool = True) -> None:
@@ -58,9 +56,9 @@ class _Results:
         return [one(i, y) for i, y in enumerate(arrays)]
 
 
-def _results(op: Op) -> _Results:
+def _results(op: Op) -> Results:
     # Inside shard_map, the scales of different branches would not vary over the same mesh axes.
-    return _Results(op, scales=not jax.sharding.get_abstract_mesh().manual_axes)
+    return Results(op, scales=not jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _checkpoint(op: Op, *operands: Any) -> list[Any]:
@@ -75,35 +73,6 @@ def _cond(op: Op, index: Any, *operands: Any) -> list[Any]:
     return results.track(*exported)
 
 
-def _shard_map(op: Op, *operands: Any) -> list[Any]:
-    """Narrow data goes in under a scale that every shard shares. Results come out unrounded."""
-    options, results = _compat.shard_map_options(op.params), _Results(op, scales=False)
-    entering = [_enter_shards(x, spec) for x, spec in zip(operands, options["in_specs"], strict=True)]
-
-    def body(*shards: Any) -> tuple[Any, ...]:
-        args = [_shard_of(x, shard) for x, shard in zip(operands, shards, strict=True)]
-        return results.export(op.interpreter.run(op.params["jaxpr"], args))[0]
-
-    mapped = jax.shard_map(body, **(options | {"in_specs": tuple(spec for _, spec in entering)}))
-    return results.track(mapped(*(x for x, _ in entering)))
-
-
-def _enter_shards(x: Any, spec: PartitionSpec) -> tuple[Any, Any]:
-    if isinstance(x, Value) and x.packed is not None and x.packed.block_shape is None:
-        return x.packed, with_leaves(x.packed, spec, PartitionSpec())
-    return wide(x) if isinstance(x, Value | Cell) else x, spec
-
-
-def _shard_of(x: Any, shard: Any) -> Any:
-    if isinstance(x, Cell):
-        return Cell(shard, x.storage)
-    if not isinstance(x, Value):
-        return shard
-    if isinstance(shard, ScaledArray):
-        return Value.of(shard, x.storage).but(dtype=x.dtype, masked=x.masked)
-    return Value(x.dtype, x.storage, None, shard, x.blocks, masked=x.masked)
-
-
 _INLINE = "interpreted in place"
 
 RULES = {
@@ -113,5 +82,4 @@ RULES = {
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), Rule(_call, _INLINE)),
     "remat2": Rule(_checkpoint, "body interpreted; policy and barrier kept"),
     "cond": Rule(_cond, "branches interpreted"),
-    "shard_map": Rule(_shard_map, "body interpreted on each shard"),
 }
