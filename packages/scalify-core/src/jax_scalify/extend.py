@@ -12,6 +12,7 @@ from ._op import Op, Rule, fallback
 from ._plugin_rules import adopt, near_unit
 from ._pow2 import pow2_round
 from ._primitives import annotation, scaled_like, unscaled
+from ._probes import note_rounding, unobserved
 from ._registry import contributions
 from ._scaling_rules import at_scale
 from ._tracing import trace
@@ -44,6 +45,7 @@ __all__ = [
     "is_filled",
     "leafwise",
     "near_unit",
+    "note_rounding",
     "peak",
     "pow2_round",
     "rebind",
@@ -52,6 +54,7 @@ __all__ = [
     "scaled_like",
     "storage_dtype",
     "trace",
+    "unobserved",
     "unscaled",
     "walk",
     "wide",

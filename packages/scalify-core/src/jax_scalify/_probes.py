@@ -1,0 +1,74 @@
+"""Probes: marks that Scalify leaves in a program while `observe` traces it, and at no other time.
+
+A probe has no result, so it cannot change what the program computes.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# Part of jit's cache key, so that a trace with probes never serves an ordinary call.
+observing = jax.make_user_context(False)
+
+# Named scopes with this prefix are Scalify's own. Of these two, the innermost says whether an operation is the user's.
+OWN_SCOPE = "scalify_"
+HIDDEN, SHOWN = "scalify_hidden", "scalify_shown"
+
+_ONE = np.float32(1)
+_EFFECTS = {jax.debug.DebugEffect()}  # without one, a probe is dead code
+
+# The operands are data, its scale, and the arrays that it was made from.
+probe_p = Primitive("scalify_probe")
+probe_p.multiple_results = True
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list, list]:
+    """The data stays the same array, and what is compared with it entry by entry is lined up with it."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    aligned = 3 if params["kind"] == "rounding" else 2
+    data, lined_up = operands[0], list(operands[1:aligned])
+    if any(axis is not None for axis in axes[:aligned]):
+        with jax.named_scope(HIDDEN):
+            data = batching.bdim_at_front(data, None, size) if axes[0] is None else data
+            for i, (x, axis) in enumerate(zip(lined_up, axes[1:], strict=False)):
+                if axis is not None or jnp.ndim(x):
+                    x = batching.bdim_at_front(x, axis, size)
+                    x = x.reshape((size,) + (1,) * (data.ndim - x.ndim) + x.shape[1:])
+                    lined_up[i] = jnp.moveaxis(x, 0, axes[0] or 0)
+    return probe_p.bind(data, *lined_up, *operands[aligned:], **params), []
+
+
+probe_p.def_impl(lambda *_, **__: [])
+probe_p.def_effectful_abstract_eval(lambda *_, **__: ([], _EFFECTS))
+mlir.register_lowering(probe_p, lambda *_, **__: [])
+batching.primitive_batchers[probe_p] = _batch
+ad.primitive_jvps[probe_p] = lambda primals, _, **params: (probe_p.bind(*primals, **params), [])
+ad.primitive_transposes[probe_p] = lambda _, *operands, **__: [None] * len(operands)
+
+
+def note_measurement(x: Any) -> None:
+    """Tell an observer that `x` is measured."""
+    if observing.value:
+        probe_p.bind(x, _ONE, kind="measurement")
+
+
+def note_rounding(x: Any, data: Any, scale: Any = None) -> Any:
+    """Tell `jsa.ops.report` that `data * scale` is `x`, rounded, and return `data`. It is free at any other time.
+
+    The report then knows what the rounding lost, and leaves it out of its float32 run, however it
+    was computed. `scale` broadcasts against `data`.
+    """
+    if observing.value:
+        probe_p.bind(data, _ONE if scale is None else scale, x, kind="rounding")
+    return data
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """A block whose operations are bookkeeping, and get no rows in `jsa.ops.report`."""
+    return jax.named_scope(HIDDEN) if observing.value else contextlib.nullcontext()
