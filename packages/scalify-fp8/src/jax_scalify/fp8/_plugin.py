@@ -1,1 +1,11 @@
 """What this package adds to Scalify, found through its entry point."""
+
+from collections.abc import Mapping
+
+from jax_scalify import extend, hookimpl
+from jax_scalify.fp8._formats import FORMATS
+
+
+@hookimpl
+def scalify_formats() -> Mapping[str, extend.Format]:
+    return FORMATS
