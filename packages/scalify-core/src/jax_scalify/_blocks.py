@@ -32,9 +32,7 @@ def normalize(blocks: Blocks, shape: Shape) -> Blocks:
     if blocks is None:
         return None
     if len(blocks) != len(shape):
-        raise ValueError(
-            f"block_shape {blocks} does not fit an array of shape {shape}. Give one entry per axis, -1 for a whole axis."
-        )
+        raise ValueError(f"block_shape {blocks} does not fit an array of shape {shape}. Give one entry for each axis.")
     return tuple(-1 if b >= n else b for b, n in zip(blocks, shape, strict=True)) or None
 
 

@@ -1,6 +1,6 @@
 """Everything that differs between the supported versions of JAX."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,8 +19,9 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
 
 
-def in_avals(jaxpr: Any) -> list[Any]:
-    return [var.aval for var in open_jaxpr(jaxpr)[0].invars]
+def avals(atoms: Iterable[Any]) -> list[Any]:
+    """The types of variables and literals."""
+    return [atom.aval for atom in atoms]
 
 
 def like_jaxpr(traced: Any, original: Any) -> Any:

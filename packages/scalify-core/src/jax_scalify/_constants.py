@@ -65,4 +65,4 @@ class Constants:
 
 def _writes_mask(jaxpr: Any) -> bool:
     atoms = (atom for eqn in _compat.open_jaxpr(jaxpr)[0].eqns for atom in eqn.invars if isinstance(atom, Literal))
-    return any(_is_mask(_scalar(atom.val) or 0.0, atom.aval.dtype) for atom in atoms)
+    return any(_is_mask(_scalar(atom.val) or 0.0, jnp.result_type(atom.val)) for atom in atoms)

@@ -14,6 +14,7 @@ from ._blocks import Blocks
 from ._config import Pow2RoundMode, current_config, inside_scalify
 from ._derivatives import REMEDY, differentiable
 from ._dtypes import FLOAT32, is_array, is_float, is_float_array, storage_dtype, wide_dtype, widen
+from ._hooks import Format
 from ._narrowing import ceiling, decode, fill, float_scale
 from ._pow2 import pow2_round
 from ._primitives import from_parts, unscaled
@@ -57,40 +58,49 @@ def asarray(tree: Any, dtype: DTypeLike | None = None) -> Any:
     return jax.tree.map(leaf, tree, is_leaf=is_scaled)
 
 
-def quantize(tree: Any, dtype: DTypeLike, *, block_shape: tuple[int, ...] | None = None) -> Any:
+def quantize(
+    tree: Any, dtype: DTypeLike | Format, *, block_shape: tuple[int, ...] | None = None, key: jax.Array | None = None
+) -> Any:
     """Store each float array in `tree` as `dtype`, under a measured scale. Other leaves are left alone.
 
     A function under `scalify` still sees each array's own dtype.
 
     Args:
       tree: any pytree. ScaledArrays in it are stored anew.
-      dtype: a float dtype, or the name of a format that a plugin adds.
+      dtype: a float dtype, a format, or the name of one that a plugin adds.
       block_shape: None for one scale per array, `(1, -1)` for one per row, `(128, 128)` for one per
         tile. In a tree of mixed ranks it applies to the last axes of each array, and each index of
         the axes before them gets its own scales.
+      key: a random key, for stochastic rounding in a named format.
     """
     blocks = _blocks.checked(block_shape)
-    store = _storer(dtype)
+    store = _storer(dtype, key)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_scaled)
 
-    def leaf(x: Any) -> Any:
+    def leaf(index: int, x: Any) -> Any:
         if not (is_float_array(x) or is_scaled(x)):
             return x
         own = blocks if blocks is None or x is tree else ((1,) * x.ndim + blocks)[len(blocks) :]
         _blocks.normalize(own, x.shape)
         x = x if is_scaled(x) else jnp.asarray(x)
 
-        def stored(x: Any) -> list[ScaledArray]:
-            y = store(decode(x) if is_scaled(x) else unscaled(x), own or None)
+        def stored(x: Any, key: jax.Array | None) -> list[ScaledArray]:
+            options = {} if key is None else {"key": jax.random.fold_in(key, index)}
+            y = store(unscaled(x) if inside_scalify() or not is_scaled(x) else decode(x), own or None, **options)
             return [assemble(y._data, y._scale, x.dtype, y.block_shape, filled=True)]
 
-        return differentiable(stored, _identity, x)[0]
+        if key is None:
+            return differentiable(lambda x: stored(x, None), _identity, x)[0]
+        return differentiable(stored, lambda x, _: [x], x, key)[0]
 
-    return jax.tree.map(leaf, tree, is_leaf=is_scaled)
+    return jax.tree.unflatten(structure, [leaf(index, x) for index, x in enumerate(leaves)])
 
 
-def _storer(dtype: Any) -> Callable[[jax.Array, Blocks], ScaledArray]:
-    if (named := find_format(dtype)) is not None:
+def _storer(dtype: Any, key: jax.Array | None) -> Callable[..., ScaledArray]:
+    if (named := dtype if hasattr(dtype, "quantize") else find_format(dtype)) is not None:
         return named.quantize
+    if key is not None:
+        raise ValueError(f"Stochastic rounding needs a named format such as 'e4m3', from scalify-fp8, got {dtype}.")
     storage, scale_dtype = storage_dtype(dtype), current_config().scale_dtype or FLOAT32
     return lambda x, blocks: fill(x, storage, x.dtype, blocks, scale_dtype)
 

@@ -28,7 +28,7 @@ def debug_callback(callback: Callable[..., None], *args: Any, ordered: bool = Fa
         return assemble(x, scale) if tracked else x
 
     def call(items: list[list[Any]]) -> None:
-        new_args, new_kwargs = structure.unflatten([rebuilt(*item) for item in items])
+        new_args, new_kwargs = jax.tree.unflatten(structure, [rebuilt(*item) for item in items])
         callback(*new_args, **new_kwargs)
 
     jax.debug.callback(call, [parts(x) for x in leaves], ordered=ordered)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -34,20 +35,21 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
 
     `wide_fn` is the same function on plain arrays of at least float32.
     """
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+    tracers = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.core.Tracer)]
+    # jet cannot enter a custom_jvp. It takes the derivatives of the data instead.
+    if not tracers or any(isinstance(leaf, jet.JetTracer) for leaf in tracers):
         return list(stored_fn(*args))
 
     @jax.custom_jvp
-    def call(args: tuple, sources: list) -> tuple[list, list]:
-        outs = list(stored_fn(*args))
+    def call(outs: list, args: tuple, sources: list) -> tuple[list, list]:
         # Only the tangent of a source is ever read.
         return outs, [jnp.zeros_like(y._data, wide_dtype(y.dtype)) if is_scaled(y) else None for y in outs]
 
     @partial(call.defjvp, symbolic_zeros=True)
     def call_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
         outs, sources = call(*primals)
-        inputs = _attach(*primals)
-        directions = [_read_tangent(*each) for each in zip(inputs, *tangents, strict=True)]
+        inputs = _attach(*primals[1:])
+        directions = [_read_tangent(*each) for each in zip(inputs, *tangents[1:], strict=True)]
         values = [_values(x) for x in inputs]
         moving = [i for i, direction in enumerate(directions) if direction is not None]
 
@@ -60,7 +62,8 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
         source_tangents = [s if s is None else c.astype(s.dtype) for s, c in zip(sources, changes, strict=True)]
         return (outs, sources), (out_tangents, source_tangents)
 
-    return _attach(*call(args, [x._source if is_scaled(x) else None for x in args]))
+    outs = list(stored_fn(*jax.lax.stop_gradient(args)))
+    return _attach(*call(outs, args, [x._source if is_scaled(x) else None for x in args]))
 
 
 def public_data(x: ScaledArray) -> jax.Array:

@@ -53,7 +53,7 @@ class _Carry:
     """Stores and reads the carries of one loop."""
 
     def __init__(self, op: Op, init: Sequence[Any], long: bool) -> None:
-        self._avals = [var.aval for var in op.eqn.outvars[: len(init)]]
+        self._avals = op.out_avals[: len(init)]
         self._layouts, self._init, self._long = [_layout(x) for x in init], init, long
 
     def settle(self, loop: Callable[[list[Any]], Any]) -> Any:

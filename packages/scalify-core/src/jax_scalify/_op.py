@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from . import _blocks
+from . import _blocks, _compat
 from ._blocks import Blocks
 from ._constants import CLEAR_MASK
 from ._dtypes import is_float, is_narrow
@@ -48,16 +48,17 @@ class Op:
         self.interpreter, self.eqn, self.operands = interpreter, eqn, operands
         self.name: str = eqn.primitive.name
         self.params: dict[str, Any] = eqn.params
+        self.in_avals, self.out_avals = _compat.avals(eqn.invars), _compat.avals(eqn.outvars)
         self.tracked = [x for x in operands if isinstance(x, Value)]
         self.storage = common_storage(x.storage for x in self.tracked)
 
     def shape(self, index: int = 0) -> tuple[int, ...]:
         """The shape of a result."""
-        return self.eqn.outvars[index].aval.shape
+        return self.out_avals[index].shape
 
     def dtype(self, index: int = 0) -> np.dtype:
         """The dtype of a result, as the traced function sees it."""
-        return self.eqn.outvars[index].aval.dtype
+        return self.out_avals[index].dtype
 
     def constant(self, x: Any) -> float | None:
         """The number that every entry of the operand `x` equals, if that is known at trace time."""
@@ -97,7 +98,7 @@ class Op:
         masked: bool = False,
     ) -> Any:
         """Track `y`, the unrounded values of a result. Integers and booleans stay plain."""
-        aval = self.eqn.outvars[index].aval
+        aval = self.out_avals[index]
         if not isinstance(aval, jax.core.ShapedArray) or not jnp.issubdtype(aval.dtype, jnp.inexact):
             return y
         if self.keeps_plain:

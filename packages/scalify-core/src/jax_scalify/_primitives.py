@@ -16,6 +16,8 @@ from ._config import inside_scalify
 from ._dtypes import FLOAT32, is_float, wide_dtype
 from ._narrowing import decode
 
+_JET_RULES: dict[Primitive, Any] = jet.jet_rules
+
 
 def _primitive(name: str, impl: Callable[..., jax.Array], abstract: Callable[..., Any], batch: Callable) -> Primitive:
     primitive = Primitive(name)
@@ -54,7 +56,7 @@ def annotation(name: str, on_plain: Callable[..., jax.Array] | None = None) -> P
         batch,
     )
     ad.primitive_jvps[primitive] = jvp
-    jet.jet_rules[primitive] = taylor
+    _JET_RULES[primitive] = taylor
     return primitive
 
 
@@ -94,6 +96,14 @@ from_parts_p = _primitive(
     lambda data, *_, tree, dtype: data.update(dtype=dtype, weak_type=False),
     _batch_parts,
 )
+
+
+def _taylor_parts(leaves: list, series: list, *, tree: Any, dtype: np.dtype) -> tuple[jax.Array, list]:
+    _, terms = jet.jet(lambda *leaves: decode(tree.unflatten(leaves)), leaves, series, factorial_scaled=False)
+    return from_parts_p.bind(*leaves, tree=tree, dtype=dtype), [term.astype(dtype) for term in terms]
+
+
+_JET_RULES[from_parts_p] = _taylor_parts
 
 
 def from_parts(x: ScaledArray) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
+from . import _compat
 from ._array import is_scaled
 from ._config import inside_scalify
 from ._dtypes import is_array, is_float, wide_dtype, widen
@@ -18,6 +19,7 @@ from ._plugin_rules import named_params
 from ._registry import primitive_name
 from ._rewriter import Rewriter
 from ._tracing import trace
+from ._transform import scalify
 from ._walk import current_site, reaches, rebind, walk
 
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -49,7 +51,7 @@ def rewrite(fun: Callable[..., Any], rules: Mapping[Primitive | str, Callable[..
     @functools.wraps(fun, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         if not inside_scalify() and any(map(is_scaled, jax.tree.leaves((fun, args, kwargs), is_leaf=is_scaled))):
-            raise TypeError("A rewritten function takes ScaledArrays only under scalify: use scalify(rewrite(...)).")
+            return scalify(lambda fun, /, *args, **kwargs: _call(replacer, fun, args, kwargs))(fun, *args, **kwargs)
         return _call(replacer, fun, args, kwargs)
 
     return rewritten
@@ -65,7 +67,7 @@ def _call(replacer: Rewriter, fun: Callable[..., Any], args: tuple, kwargs: dict
             if not inputs:
                 return fun(*args, **kwargs)
             replaced = dict(zip(inputs, traced, strict=True))
-            new_args, new_kwargs = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+            new_args, new_kwargs = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
             return fun(*new_args, **new_kwargs)
 
         traced = trace(flat, list(inputs.values()))
@@ -107,14 +109,14 @@ def _checked(eqn: JaxprEqn, result: Any) -> list[Any]:
     where = f"The rule for {eqn.primitive.name}"
     if len(results) != len(eqn.outvars):
         raise TypeError(f"{where} returned {len(results)} results, not {len(eqn.outvars)}, at {current_site().source}.")
-    for i, var in enumerate(eqn.outvars):
+    for i, aval in enumerate(_compat.avals(eqn.outvars)):
         y = _as_array(results[i])
-        if isinstance(y, jax.Array) and y.weak_type and jnp.result_type(y, var.aval.dtype) == var.aval.dtype:
-            y = y if y.dtype == var.aval.dtype else y.astype(var.aval.dtype)
-        if not isinstance(y, jax.Array) or (y.shape, y.dtype) != (var.aval.shape, var.aval.dtype):
+        if isinstance(y, jax.Array) and y.weak_type and jnp.result_type(y, aval.dtype) == aval.dtype:
+            y = y if y.dtype == aval.dtype else y.astype(aval.dtype)
+        if not isinstance(y, jax.Array) or (y.shape, y.dtype) != (aval.shape, aval.dtype):
             got = jax.typeof(y).str_short() if isinstance(y, jax.Array) else repr(y)
             raise TypeError(
-                f"{where} returned {got} where the program expects {var.aval.str_short()}, at "
+                f"{where} returned {got} where the program expects {aval.str_short()}, at "
                 f"{current_site().source}. A rule must keep the shape and the dtype."
             )
         results[i] = y
@@ -123,7 +125,7 @@ def _checked(eqn: JaxprEqn, result: Any) -> list[Any]:
 
 def _at_highest_precision(*operands: jax.Array) -> Any:
     eqn = current_site().eqn
-    if eqn is None or not jnp.issubdtype(dtype := eqn.outvars[0].aval.dtype, jnp.inexact):
+    if eqn is None or not jnp.issubdtype(dtype := _compat.avals(eqn.outvars)[0].dtype, jnp.inexact):
         return NotImplemented
     wide = [widen(x) for x in operands]
     precision = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)

@@ -43,7 +43,8 @@ class Rewriter:
         return aval
 
     def _retrace(self, jaxpr: Any) -> Any:
-        traced = jax.make_jaxpr(lambda *args: self.run(jaxpr, args))(*map(self.aval, _compat.in_avals(jaxpr)))
+        avals = map(self.aval, _compat.avals(_compat.open_jaxpr(jaxpr)[0].invars))
+        traced = jax.make_jaxpr(lambda *args: self.run(jaxpr, args))(*avals)
         return _compat.like_jaxpr(traced, jaxpr)
 
     def _jit(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -88,7 +89,7 @@ class Rewriter:
         return lambda *leaves: jax.tree.unflatten(jax.tree.structure(shapes), self.run(jaxpr, leaves))
 
     def _custom_jvp(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        site, avals = current_site(), [var.aval for var in eqn.invars]
+        site, avals = current_site(), _compat.avals(eqn.invars)
 
         @jax.custom_jvp
         def call(*args: Any) -> list[Any]:
@@ -112,7 +113,7 @@ class Rewriter:
         return call(*operands)
 
     def _custom_vjp(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        site, avals = current_site(), [var.aval for var in eqn.invars]
+        site, avals = current_site(), _compat.avals(eqn.invars)
         inexact = [i for i, var in enumerate(eqn.outvars) if _has_tangent(var.aval)]
 
         @jax.custom_vjp

@@ -56,7 +56,7 @@ def _opened(tree: Any, is_new: Callable[[Any], bool], seen: frozenset[int] = fro
 
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_scaled)
     opened = [open_leaf(x) for x in leaves]
-    return tree if all(a is b for a, b in zip(leaves, opened, strict=True)) else structure.unflatten(opened)
+    return tree if all(a is b for a, b in zip(leaves, opened, strict=True)) else jax.tree.unflatten(structure, opened)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def scalify(fun: Callable[..., Any]) -> Callable[..., Any]:
             remaining = iter(arrays)
             # An argument without a ScaledArray is passed on as the same object.
             new_fun, *rest = (
-                tree.unflatten([next(remaining) if is_scaled(x) else x for x in leaves])
+                jax.tree.unflatten(tree, [next(remaining) if is_scaled(x) else x for x in leaves])
                 if any(map(is_scaled, leaves))
                 else part
                 for part, (leaves, tree) in zip(parts, flat, strict=True)
@@ -86,12 +86,13 @@ def _evaluate(traced: Traced, scaled: list[Any], arguments: list[Any]) -> list[A
         return [store(y, None if own else likes[i]) for y, i, own in triples]
 
     def wide(*inputs: Any) -> list[Any]:
+        if any(map(_is_ref, traced.consts)):
+            raise TypeError(
+                "A function that is given a Ref cannot be differentiated outside scalify: move grad inside."
+            )
         return walk(jaxpr, inputs[:count], Widener(quiet=True).apply, consts(inputs))
 
-    inputs = [*scaled, *(traced.consts[i] for i in dynamic)]
-    if any(map(_is_ref, traced.consts)):
-        return stored(*inputs)
-    return differentiable(stored, wide, *inputs)
+    return differentiable(stored, wide, *scaled, *(traced.consts[i] for i in dynamic))
 
 
 def _is_ref(x: Any) -> bool:

@@ -14,9 +14,10 @@ from ._rewriter import Rewriter
 from ._walk import current_site, rebind
 
 # Their meaning depends on the dtype, or code that we cannot see expects it.
-_AT_OWN_DTYPE = frozenset(
-    ["bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call", "custom_partitioning", "call_exported", "pallas_call", "rng_uniform", "from_parts", "scaled_dot", "scaled_matmul_wrapper"]
-)
+_AT_OWN_DTYPE = """
+    bitcast_convert_type nextafter pure_callback io_callback ffi_call custom_partitioning call_exported pallas_call
+    rng_uniform from_parts scaled_dot scaled_matmul_wrapper
+""".split()  # noqa: SIM905
 _DEBUGGING = frozenset({"debug_print", "debug_callback"})
 
 
@@ -51,8 +52,8 @@ class Widener(Rewriter):
         if not (_has_narrow(eqn.invars) or _has_narrow(eqn.outvars) or (self._quiet and eqn.effects)):
             return rebind(eqn, operands, **changes)
         if name in _AT_OWN_DTYPE:
-            pairs = zip(operands, eqn.invars, strict=True)
-            own = [jnp.asarray(x).astype(v.aval.dtype) if _has_narrow([v]) else x for x, v in pairs]
+            pairs = zip(operands, _compat.avals(eqn.invars), strict=True)
+            own = [jnp.asarray(x).astype(aval.dtype) if self.aval(aval) is not aval else x for x, aval in pairs]
             return [widen(y) for y in rebind(eqn, own, **changes)]
         operands = [widen(x) for x in operands]
         if name == "call_hi_primitive":

@@ -57,4 +57,6 @@ def get_data_scale(tree: Any) -> tuple[Any, Any]:
 
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_scaled)
     pairs = [parts(x) for x in leaves]
-    return structure.unflatten([data for data, _ in pairs]), structure.unflatten([scale for _, scale in pairs])
+    return jax.tree.unflatten(structure, [data for data, _ in pairs]), jax.tree.unflatten(
+        structure, [scale for _, scale in pairs]
+    )

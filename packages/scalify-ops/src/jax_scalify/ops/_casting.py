@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jax_scalify as jsa
-from jax_scalify.extend import Op, Rule, Value, annotation, inside_scalify, storage_dtype
+from jax_scalify.extend import Op, Rule, Value, annotation, storage_dtype
 
 from ._backward import on_gradient
 from ._rules.casts import cast
@@ -27,8 +27,7 @@ _round_p = annotation("round_through", _round_plain)
 
 
 def _round(x: jax.Array, through: np.dtype) -> jax.Array:
-    bind = _round_p.bind if inside_scalify() else _round_plain
-    return bind(x, dtype=x.dtype, through=through)
+    return _round_p.bind(x, dtype=x.dtype, through=through)
 
 
 def _on_floats(fn: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
@@ -58,10 +57,7 @@ def cast_on_backward(tree: Any, dtype: DTypeLike) -> Any:
 
 def reduce_precision_on_forward(tree: Any, dtype: DTypeLike) -> Any:
     """Round the data to what `dtype` can hold, and keep the dtype. The gradient passes through unrounded."""
-    through = storage_dtype(dtype)
-    rounded = jax.custom_jvp(lambda x: _round(x, through))
-    rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
-    return _on_floats(rounded, tree)
+    return _on_floats(partial(_round, through=storage_dtype(dtype)), tree)
 
 
 def reduce_precision_on_backward(tree: Any, dtype: DTypeLike) -> Any:

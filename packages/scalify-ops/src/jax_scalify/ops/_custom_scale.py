@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import jet
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 import jax_scalify as jsa
 from jax_scalify.extend import Op, Rule, adopt, inside_scalify, near_unit
@@ -75,12 +75,12 @@ class custom_scale:
 
 
 def _call(plain: Callable[..., list[Any]], scaled: Callable[..., list[Any]], name: str, *arrays: Any) -> list[Any]:
-    @jax.custom_jvp
-    def call(*arrays: Any) -> list[Any]:
-        return _custom_scale_p.bind(*arrays, jaxpr=jax.make_jaxpr(plain)(*arrays), rule=scaled, name=name)
+    return _custom_scale_p.bind(*arrays, jaxpr=jax.make_jaxpr(plain)(*arrays), rule=scaled, name=name)
 
-    call.defjvp(lambda primals, tangents: (call(*primals), jax.jvp(plain, primals, tangents)[1]))
-    return call(*arrays)
+
+def _jvp(primals: list[Any], tangents: list[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+    _, changes = jax.jvp(jaxpr_as_fun(params["jaxpr"]), list(primals), list(map(ad.instantiate_zeros, tangents)))
+    return _custom_scale_p.bind(*primals, **params), changes
 
 
 def _evaluate(*arrays: Any, jaxpr: Any, **_: Any) -> list[Any]:
@@ -96,7 +96,7 @@ def _batch(
         # Each element may come back with its own scale.
         return [_one_scale(y) for y in jax.vmap(rule, tuple(axes))(*operands)]
 
-    results = _custom_scale_p.bind(*arrays, jaxpr=jax.make_jaxpr(plain)(*arrays), rule=scaled, name=name)
+    results = _call(plain, scaled, name, *arrays)
     return results, [0] * len(results)
 
 
@@ -118,6 +118,7 @@ _custom_scale_p.def_impl(_evaluate)
 _custom_scale_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_custom_scale_p, mlir.lower_fun(_evaluate, multiple_results=True))
 batching.primitive_batchers[_custom_scale_p] = _batch
-jet.jet_rules[_custom_scale_p] = _taylor
+ad.primitive_jvps[_custom_scale_p] = _jvp
+jet.jet_rules[_custom_scale_p] = _taylor  # type: ignore[assignment]
 
 RULES = {_custom_scale_p.name: Rule(_rule, "the function's own rule")}

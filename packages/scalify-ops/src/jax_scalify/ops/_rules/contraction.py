@@ -41,7 +41,7 @@ class _Geometry:
 
 
 def _dot_geometry(op: Op) -> _Geometry:
-    (contracted, batch), shapes = op.params["dimension_numbers"], [var.aval.shape for var in op.eqn.invars]
+    (contracted, batch), shapes = op.params["dimension_numbers"], [aval.shape for aval in op.in_avals]
     position, kept = len(batch[0]), []
     for shape, summed, shared in zip(shapes, contracted, batch, strict=True):
         free = [axis for axis in range(len(shape)) if axis not in (*summed, *shared)]
@@ -51,14 +51,14 @@ def _dot_geometry(op: Op) -> _Geometry:
 
 
 def _conv_geometry(op: Op) -> _Geometry:
-    (image, kernel, out), shape = op.params["dimension_numbers"], op.eqn.invars[1].aval.shape
+    (image, kernel, out), shape = op.params["dimension_numbers"], op.in_avals[1].shape
     batch = {image[0]: out[0]} if op.params["batch_group_count"] == 1 else {}
     return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}))
 
 
 def _ragged_geometry(op: Op) -> _Geometry:
     (contracted, _), _ = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return _Geometry(math.prod(op.eqn.invars[0].aval.shape[axis] for axis in contracted), ({}, {}))
+    return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}))
 
 
 def _contract(op: Op, geometry: _Geometry) -> Any:

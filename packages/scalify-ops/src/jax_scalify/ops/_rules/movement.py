@@ -77,7 +77,7 @@ def _pad(op: Op, x: Any, padding: Any) -> Any:
 
 def _join(op: Op, *operands: Any) -> Any:
     """Entries from several operands in one array, under the largest of their scales."""
-    floats = [x for x, var in zip(operands, op.eqn.invars, strict=True) if var.aval.dtype == op.dtype()]
+    floats = [x for x, aval in zip(operands, op.in_avals, strict=True) if aval.dtype == op.dtype()]
     facts = {"expected": largest_scale(op, *floats), "masked": any(map(op.is_mask, floats))}
     return op.result(op.compute()[0], blocks=_joined_blocks(op), **facts)  # type: ignore[arg-type]
 
@@ -92,7 +92,7 @@ def _joined_blocks(op: Op) -> Any:
         return common
     # No block may straddle two operands.
     axis = op.params["dimension"]
-    lengths = [var.aval.shape[axis] for var in op.eqn.invars]
+    lengths = [aval.shape[axis] for aval in op.in_avals]
     size = math.gcd(max(common[axis], 0), *lengths[:-1], 0 if common[axis] > 0 else lengths[-1])
     return (*common[:axis], size or -1, *common[axis + 1 :])
 
@@ -109,13 +109,14 @@ def _sorted(op: Op, *operands: Any) -> list[Any]:
     return [op.result(y, i, expected=scales[i]) for i, y in enumerate(ys)]
 
 
-_IDENTITIES = frozenset(
-    ["copy", "stop_gradient", "name", "stage", "optimization_barrier", "device_put", "sharding_constraint", "reshard", "layout_constraint", "relayout", "pvary", "with_memory_space_constraint"]
-)
+_IDENTITIES = """
+    copy stop_gradient name stage optimization_barrier device_put sharding_constraint reshard layout_constraint
+    relayout pvary with_memory_space_constraint
+"""
 _JOINING = "concatenate stack dynamic_update_slice scatter scatter-min scatter-max"
 
 RULES = {
-    **dict.fromkeys(_IDENTITIES, Rule(_each_unchanged, "unchanged")),
+    **dict.fromkeys(_IDENTITIES.split(), Rule(_each_unchanged, "unchanged")),
     "transpose": _rearranging(layouts.transpose),
     "reshape": _rearranging(layouts.reshape),
     "squeeze": _rearranging(layouts.squeeze),
