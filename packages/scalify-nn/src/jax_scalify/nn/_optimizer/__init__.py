@@ -1,0 +1,1 @@
+"""Any Optax optimizer, with narrow weights and state."""

@@ -1,0 +1,82 @@
+"""One array of an optimizer's state, stored narrow."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scalify import extend
+from jax_scalify.nn._optimizer.rounding import Blocks, scaled_parts
+
+_FP8_BLOCK = 32  # entries that share a one-byte scale
+_MANTISSA_BITS = 23
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """The bits of narrow floats, and the exponents of their power-of-two scales.
+
+    Both are integers, so that `scalify`, `quantize`, loops and other optimizers pass them on as they are. Each of
+    those would store a ScaledArray anew, in 16 bits.
+
+    Attributes:
+        codes: The data, of the array's own shape.
+        exponents: One for each block, biased by 127 as in E8M0.
+        storage: The format of the data.
+        dtype: What the optimizer sees.
+        blocks: The block shape, or None for one scale.
+        root: Whether the square root is stored, which halves the range of exponents that the data must span.
+    """
+
+    codes: jax.Array
+    exponents: jax.Array
+    storage: str = field(metadata={"static": True})
+    dtype: str = field(metadata={"static": True})
+    blocks: Blocks = field(metadata={"static": True})
+    root: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, x: jax.Array, storage: np.dtype, root: bool, seed: jax.Array) -> Self:
+        blocks = extend.blocks.normalize(_block_shape(x.shape), x.shape) if storage.itemsize == 1 else None
+        return cls(None, None, storage.name, x.dtype.name, blocks, root).holding(x, seed)  # type: ignore[arg-type]
+
+    @jax.jit
+    def holding(self, x: jax.Array, seed: jax.Array) -> Self:
+        """`x`, stored in the same way.
+
+        Rounding is always stochastic. A decay of 0.999 moves a moment by less than half a step of these formats,
+        so rounding to nearest would freeze it.
+        """
+        storage = jnp.dtype(self.storage)
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if self.root:
+            x = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
+        data, scale = scaled_parts(x, storage, self.blocks, seed)
+        if self.root:
+            # The update is divided by this, so what underflows must become the smallest value and not zero.
+            smallest = max(float(jnp.finfo(storage).smallest_subnormal), 2.0**-126)
+            data = jnp.where((data == 0) & (x != 0), jnp.copysign(smallest, data), data)
+        codes = lax.bitcast_convert_type(data.astype(storage), jnp.dtype(f"uint{8 * storage.itemsize}"))
+        exponents = (lax.bitcast_convert_type(scale, jnp.uint32) >> _MANTISSA_BITS).astype(jnp.uint8)
+        return replace(self, codes=codes, exponents=exponents)
+
+    @jax.jit
+    def to_array(self) -> jax.Array:
+        """The values, as the optimizer sees them."""
+        data = lax.bitcast_convert_type(self.codes, jnp.dtype(self.storage)).astype(jnp.float32)
+        scale = lax.bitcast_convert_type(self.exponents.astype(jnp.uint32) << _MANTISSA_BITS, jnp.float32)
+        x = data * extend.blocks.spread(scale, self.blocks, data.shape)
+        return (x * jnp.abs(x) if self.root else x).astype(self.dtype)
+
+
+def _block_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Blocks along the last axis, which spread over earlier axes where that is short."""
+    blocks, missing = [], _FP8_BLOCK
+    for length in reversed(shape):
+        blocks.append(missing)
+        missing = -(-missing // length)
+    return tuple(reversed(blocks))

@@ -1,0 +1,128 @@
+"""What each array of an optimizer's state is for, read from the optimizer's own arithmetic.
+
+Field names would not do: a second moment is `nu`, `v`, `n`, `e_g` or `sum_of_squares` in Optax alone.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+_GRADIENT, _WEIGHT = -1, -2  # sources that are not part of the state
+_ROOTS = frozenset({"sqrt", "rsqrt", "cbrt", "pow"})
+_NOT_LINEAR = _ROOTS | {"abs", "dot_general", "integer_pow", "square"}
+
+
+class Role(enum.Enum):
+    MOMENT = "a sum or an average of gradients"
+    DIVISOR = "a second moment: the update takes its root, or is divided by it"
+    WEIGHT = "a copy of the weights, too fine for 8 bits"
+    EXACT = "small, constant, or not to be rounded"
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """The inputs that a value comes from: at all, linearly, and through a difference of two of them."""
+
+    every: frozenset[int] = frozenset()
+    linear: frozenset[int] = frozenset()
+    cancelled: frozenset[int] = frozenset()
+
+    @staticmethod
+    def union(items: Sequence["_Sources"]) -> "_Sources":
+        fields = zip(*((x.every, x.linear, x.cancelled) for x in items), strict=True)
+        return _Sources(*(frozenset().union(*sets) for sets in fields))
+
+
+class _Flow:
+    """Follows sources through a jaxpr, and notes those that arrive under a root or in a denominator."""
+
+    def __init__(self) -> None:
+        self.divisors: set[int] = set()
+        self.fragile: set[int] = set()
+
+    def follow(self, jaxpr: Any, args: Sequence[_Sources]) -> list[_Sources]:
+        # A branch index comes before the operands of a body, so they are paired from the end.
+        known = dict(zip(jaxpr.invars[::-1], args[::-1], strict=False))
+
+        def read(atoms: Sequence[Any]) -> list[_Sources]:
+            return [known.get(x, _Sources()) if isinstance(x, core.Var) else _Sources() for x in atoms]
+
+        for eqn in jaxpr.eqns:
+            for var, sources in zip(eqn.outvars, self._results(eqn, read(eqn.invars)), strict=True):
+                if _is_float(var.aval):
+                    known[var] = sources
+        return read(jaxpr.outvars)
+
+    def _results(self, eqn: Any, operands: list[_Sources]) -> list[_Sources]:
+        name, count = eqn.primitive.name, len(eqn.outvars)
+        bodies = [self.follow(body, operands) for body in core.jaxprs_in_params(eqn.params)]
+        if bodies := [results for results in bodies if len(results) == count]:
+            return [_Sources.union(choices) for choices in zip(*bodies, strict=True)]
+        return [_Sources() if name == "sign" else self._apply(name, operands)] * count
+
+    def _apply(self, name: str, operands: list[_Sources]) -> _Sources:
+        merged = _Sources.union(operands)
+        if name in _ROOTS or name == "div":
+            divisor = operands[name == "div"]
+            self.divisors |= divisor.linear
+            self.fragile |= divisor.cancelled
+        if name == "div":
+            return _Sources(merged.every, operands[0].linear, operands[0].cancelled)
+        if name in _NOT_LINEAR or (name == "mul" and operands[0].linear & operands[1].linear):
+            return _Sources(merged.every)
+        if name == "sub" and merged.linear and all(x.every - {_GRADIENT, _WEIGHT} for x in operands):
+            return _Sources(merged.every, merged.linear, merged.every)
+        return merged
+
+
+def find_roles(optimizer: Any, params: Any, state: Any) -> list[Role]:
+    """The role of each leaf of `state`, which is `optimizer.init(params)`."""
+    weights, leaves = jax.tree.leaves(params), jax.tree.leaves(state)
+    shapes = {jnp.shape(w) for w in weights}
+    large = {i for i, x in enumerate(leaves) if _is_float(x) and x.size > 1 and x.shape in shapes}
+    from_weights = [_Sources(frozenset({_WEIGHT}))] * len(weights)
+    from_gradients = [_Sources(frozenset({_GRADIENT}))] * len(weights)
+    from_state = [_Sources(frozenset({i} & large), frozenset({i} & large)) for i in range(len(leaves))]
+
+    flow = _Flow()
+    initial = _Flow().follow(jax.make_jaxpr(optimizer.init)(params).jaxpr, from_weights)
+    if (update := _trace_update(optimizer, params, state)) is None:
+        # Any array can be stored as a signed root, at the cost of one bit.
+        flow.divisors, moving = large, large
+    else:
+        updated = flow.follow(update, [*from_gradients, *from_state, *from_weights])[-len(leaves) :]
+        moving = {i for i in large if updated[i].every - {i}}
+
+    def role(i: int) -> Role:
+        # Rounding could take a difference such as centred RMSProp's `nu - mu**2` below zero, and its root to NaN.
+        if i not in moving or i in flow.fragile:
+            return Role.EXACT
+        if _WEIGHT in initial[i].every:
+            return Role.WEIGHT
+        return Role.DIVISOR if i in flow.divisors else Role.MOMENT
+
+    return [role(i) for i in range(len(leaves))]
+
+
+def _trace_update(optimizer: Any, params: Any, state: Any) -> Any:
+    """The jaxpr of one update, or None if it needs what only the training step has."""
+
+    def with_loss(grads: Any, state: Any, params: Any) -> Any:
+        return optimizer.update(grads, state, params, value=jnp.ones(()))
+
+    update: Callable[..., Any]
+    for update in (optimizer.update, with_loss):
+        try:
+            return jax.make_jaxpr(update)(params, state, params).jaxpr
+        except Exception:  # an extra argument, or a mesh axis; a real fault shows at the first update
+            continue
+    return None
+
+
+def _is_float(x: Any) -> bool:
+    return hasattr(x, "dtype") and bool(jnp.issubdtype(x.dtype, jnp.floating))

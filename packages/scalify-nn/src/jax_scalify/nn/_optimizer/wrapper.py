@@ -1,0 +1,169 @@
+"""The wrapper: it widens what the optimizer reads, and narrows what it writes."""
+
+import numbers
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+import jax_scalify as jsa
+from jax_scalify import extend
+from jax_scalify.nn._optimizer.moment import Moment
+from jax_scalify.nn._optimizer.roles import Role, find_roles
+from jax_scalify.nn._optimizer.rounding import mix, round_to_storage, round_weight_p
+
+if TYPE_CHECKING:
+    import optax
+
+_STORAGES = {
+    "float32": jnp.float32,
+    "float16": jnp.float16,
+    "bfloat16": jnp.bfloat16,
+    "e4m3": jnp.float8_e4m3fn,
+    "e5m2": jnp.float8_e5m2,
+}
+
+
+class ScaledOptimizerState(NamedTuple):
+    """The state of a `scaled_optimizer`.
+
+    Attributes:
+        inner_state: The wrapped optimizer's state, with its large arrays packed.
+        rounding_seed: Advances at each update, so that a saved state resumes with the same rounding.
+    """
+
+    inner_state: Any
+    rounding_seed: jax.Array
+
+    def unpacked(self) -> Any:
+        """The wrapped optimizer's own state, in plain arrays."""
+
+        def unpack(x: Any) -> Any:
+            return x.to_array() if isinstance(x, Moment) else _wide(x).astype(x.dtype) if _is_float(x) else x
+
+        return jsa.tree.map(unpack, self.inner_state, is_leaf=_is_moment)
+
+
+def scaled_optimizer(
+    optimizer: Any, *, moments: DTypeLike = "float16", stochastic_rounding: bool = True, seed: int = 0
+) -> "optax.GradientTransformationExtraArgs":
+    """Wrap an Optax optimizer so that its state is stored narrow, while its update is computed in float32.
+
+    The result takes plain or scaled weights and gradients, inside or outside `scalify`.
+
+    Args:
+        optimizer: Anything with Optax's `init` and `update`. Extra arguments of `update` are passed on.
+        moments: How the state is stored: "float16" or "bfloat16" under one scale for each array, "e4m3" or "e5m2"
+            under one scale for 32 entries, or "float32" to leave it alone. A dtype works too.
+        stochastic_rounding: Whether narrow weights are rounded stochastically, so that an update too small for their
+            format still counts on average. This needs `params` in `update`.
+        seed: Of the rounding.
+    """
+    import optax  # here, because every `scalify` call imports this module
+
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(f"scaled_optimizer takes an Optax optimizer, such as optax.adamw(1e-3), got {optimizer!r}.")
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer, got {seed!r}.")
+    storage = _storage(moments)
+    if isinstance(optimizer, optax.GradientTransformation):
+        optimizer = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> ScaledOptimizerState:
+        params = jsa.tree.map(_wide, params)
+        state, first_seed = optimizer.init(params), mix(np.uint32(0), np.uint32(int(seed) % 2**32))
+        if storage.itemsize < 4:
+            leaves, structure = jax.tree.flatten(state)
+            roles = find_roles(optimizer, params, state)
+            state = structure.unflatten([_pack(*pair, storage, first_seed) for pair in zip(leaves, roles, strict=True)])
+        return ScaledOptimizerState(state, first_seed)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, ScaledOptimizerState]:
+        if not isinstance(state, ScaledOptimizerState):
+            raise TypeError(f"The state must come from this scaled_optimizer's init, got a {type(state).__name__}.")
+        wide_grads, wide_params = jsa.tree.map(_wide, (grads, params))
+        extra_args = {name: _unscaled(argument) for name, argument in extra_args.items()}
+        updates, inner = optimizer.update(wide_grads, state.unpacked(), wide_params, **extra_args)
+        # Mixed, so that neighbouring steps and neighbouring arrays share no seed.
+        seeds = (mix(mix(state.rounding_seed, 0), i) for i in range(2**32))
+        inner = jsa.tree.map(
+            lambda old, new: _repack(old, new, next(seeds)), state.inner_state, inner, is_leaf=_is_moment
+        )
+        if params is not None and stochastic_rounding:
+            updates = jsa.tree.map(lambda u, w: _rounded_update(u, w, next(seeds)), updates, params, is_leaf=_is_none)
+        return updates, ScaledOptimizerState(inner, state.rounding_seed + np.uint32(1))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`optax.apply_updates` for plain and scaled weights, also outside `scalify`. Each keeps its storage."""
+
+    def apply(weight: Any, update: Any) -> Any:
+        if weight is None or update is None:
+            return weight
+        if isinstance(weight, jsa.ScaledArray):
+            return _stored_like(_wide(weight) + _wide(update), weight)
+        return jnp.asarray(weight + jsa.asarray(update)).astype(jnp.result_type(weight))
+
+    return jsa.tree.map(apply, params, updates, is_leaf=_is_none)
+
+
+def _storage(moments: Any) -> np.dtype:
+    for name, dtype in _STORAGES.items():
+        if moments in (dtype, np.dtype(dtype).name) or str(moments).lower() == name:
+            return np.dtype(dtype)
+    raise ValueError(f"Moments cannot be stored as {moments!r}. Use one of {', '.join(_STORAGES)}, or its dtype.")
+
+
+def _rounded_update(update: Any, weight: Any, seed: jax.Array) -> Any:
+    """The update that takes `weight` to a value that its storage holds, so that adding it rounds no further."""
+    if not (_is_float(update) and _is_float(weight)):
+        return update
+    old = _wide(weight)
+    new = old + update
+    if isinstance(weight, jsa.ScaledArray):
+        rounded = round_to_storage(new, weight.data.dtype, weight.block_shape, seed)
+    else:
+        rounded = _wide(round_weight_p.bind(extend.scaled_like(new, weight), seed, dtype=new.dtype, seen=weight.dtype))
+    return jnp.where(rounded == new, update, rounded - old)
+
+
+def _pack(x: Any, role: Role, storage: np.dtype, seed: jax.Array) -> Any:
+    if role is Role.EXACT:
+        return x
+    return Moment.of(x, extend.result_storage(storage) if role is Role.WEIGHT else storage, role is Role.DIVISOR, seed)
+
+
+def _repack(old: Any, new: Any, seed: jax.Array) -> Any:
+    if isinstance(old, Moment):
+        return old.holding(new, seed)
+    return _stored_like(_wide(new), old) if isinstance(old, jsa.ScaledArray) else new
+
+
+def _stored_like(x: jax.Array, like: jsa.ScaledArray) -> jsa.ScaledArray:
+    """`x` as `scalify` would return it in place of `like`."""
+    return jsa.scalify(lambda old: (extend.scaled_like(x, old[0], dtype=like.dtype),))((like,))[0]
+
+
+def _wide(x: Any) -> Any:
+    return extend.unscaled(x) if _is_float(x) else x
+
+
+def _unscaled(tree: Any) -> Any:
+    # A function or a module among the extra arguments must stay the object that it is.
+    return jsa.tree.map(_wide, tree) if any(map(_is_float, jsa.tree.leaves(tree))) else tree
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, jsa.ScaledArray | jax.Array | np.ndarray) and bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def _is_moment(x: Any) -> bool:
+    return isinstance(x, Moment)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
