@@ -1,4 +1,4 @@
-"""`autocast`: FP8 matmuls for a function that was written without them."""
+"""`autocast`: FP8 matmuls and convolutions for a function that was written without them."""
 
 import functools
 import warnings
@@ -7,27 +7,38 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
+import numpy as np
 
 from jax_scalify import extend, rewrite
-from jax_scalify.fp8._dot import matmul
-from jax_scalify.fp8._graph import Address, Node, add_scopes, build_graph
+from jax_scalify.fp8._bounds import Provenance
+from jax_scalify.fp8._choice import choose
+from jax_scalify.fp8._graph import Address, Node
+from jax_scalify.fp8._operands import EMULATED
+from jax_scalify.fp8._operation import Operation
+from jax_scalify.fp8._passes import narrow_product
+from jax_scalify.fp8._products import PRIMITIVES, product_of
+from jax_scalify.fp8._program import Program, on_plain_arrays
+from jax_scalify.fp8._propagated import Bound, is_usable
 from jax_scalify.fp8._recipe import Recipe, find_recipe
-from jax_scalify.fp8._selection import Role, find_roles, role_from_types
+from jax_scalify.fp8._selection import Role, role_from_types
 
 # A rule sees one operation, but the choice needs the whole function. These named scopes carry it to the rule.
-_CONVERT, _CONVERT_BACKWARD, _KEEP = _MARKS = "autocast_fp8", "autocast_fp8_backward", "autocast_keep"
+_CONVERT, _KEEP = "scalify_fp8", "scalify_fp8_keep"
+_GRADIENT_SIDES = {"scalify_fp8_lhs_gradient": 0, "scalify_fp8_rhs_gradient": 1}
+_MARKS = _CONVERT, _KEEP, *_GRADIENT_SIDES
 
 
 def autocast(fun: Callable[..., Any] | None = None, recipe: Recipe | str = "current") -> Callable[..., Any]:
-    """Run the matmuls and einsums of `fun` with FP8 operands, as `dot_general` does.
+    """Run the matmuls, einsums and convolutions of `fun` with FP8 operands, as `dot_general` does.
 
-    Attention and a vocabulary-sized output projection keep their precision. A warning says when that leaves
-    nothing to convert. It works inside `scalify` or on its own, and with `jax.grad` outside or inside it.
+    By default, attention and a vocabulary-sized output projection keep their precision. A warning says when nothing
+    is converted, and `explain` lists what is. It works inside `scalify` or on its own, and with `jax.grad` outside
+    or inside it. Given ScaledArrays, it runs under `scalify`.
 
     Args:
         fun: Any function that JAX can trace. Without it, the result is a decorator.
-        recipe: A `Recipe`, or the name of one.
+        recipe: A `Recipe`, or the name of one. "delayed" needs `with_history` around the step.
     """
     recipe = find_recipe(recipe)
     if fun is None:
@@ -35,66 +46,92 @@ def autocast(fun: Callable[..., Any] | None = None, recipe: Recipe | str = "curr
     if not callable(fun):
         raise TypeError(f"autocast takes a function, not {fun!r}. To choose a recipe, write autocast(recipe=...).")
 
-    def convert(
-        lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, preferred_element_type: Any, out_sharding: Any
-    ) -> Any:
-        site = extend.current_site()
-        mark = next((scope for scope in reversed(site.scope) if scope in _MARKS), _CONVERT)
-        if mark == _KEEP or site.in_jvp_rule or role_from_types([lhs, rhs], dimension_numbers):
-            return NotImplemented
-        backward = mark == _CONVERT_BACKWARD
-        return matmul(
-            lhs, rhs, dimension_numbers, preferred_element_type, out_sharding, recipe, lhs_is_gradient=backward
-        )
+    def call(fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            program = Program(fun, args, kwargs)
+            operations = choose(program, recipe)
+            _warn_if_idle(fun, operations.values())
+            return program.run(_marks(operations))
 
-    return rewrite(_with_marks(fun), {"dot_general": convert})
-
-
-def _with_marks(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`fun`, with each matmul inside the named scope that says what becomes of it."""
+        return rewrite(marked, _rules(recipe))(*args, **kwargs)
 
     @functools.wraps(fun, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        structure: Any = None
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        return on_plain_arrays(call, fun, args, kwargs)
 
-        def arrays() -> dict[int, Any]:
-            nonlocal leaves, structure
-            leaves, structure = jax.tree.flatten(fun(*args, **kwargs))
-            traced = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
-            leaves = [None if index in traced else leaf for index, leaf in enumerate(leaves)]
-            return traced
-
-        program, shapes = jax.make_jaxpr(arrays, return_shape=True)()
-        nodes = build_graph(program.jaxpr)
-        roles = find_roles(nodes)
-        _warn_if_idle(fun, roles.values())
-        results = core.jaxpr_as_fun(add_scopes(program, _marks(roles)))()
-        for index, result in zip(sorted(shapes), results, strict=True):
-            leaves[index] = result
-        return jax.tree.unflatten(structure, leaves)
-
-    return marked
+    return converted
 
 
-def _marks(roles: dict[Node, Role]) -> dict[Address, str]:
+def explain(fun: Callable[..., Any], recipe: Recipe | str = "current") -> Callable[..., list[Operation]]:
+    """`explain(fun, recipe)(*args)` lists what `autocast(fun, recipe)` converts, and what it skips and why.
+
+    Nothing is computed, and an argument may be a `jax.ShapeDtypeStruct`.
+    """
+    recipe = find_recipe(recipe)
+    if not callable(fun):
+        raise TypeError(f"explain takes a function, not {fun!r}. Call it as explain(fun, recipe)(*args).")
+
+    def listed(*args: Any, **kwargs: Any) -> list[Operation]:
+        leaves, structure = jax.tree.flatten((fun, args, kwargs))
+        found: list[Operation] = []
+
+        def is_input(x: Any) -> bool:
+            floats = isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
+            return floats or isinstance(x, jax.ShapeDtypeStruct)
+
+        def look(inputs: dict[int, Any]) -> None:
+            parts = jax.tree.unflatten(structure, [inputs.get(i, x) for i, x in enumerate(leaves)])
+            on_plain_arrays(lambda *parts: found.extend(choose(Program(*parts), recipe).values()), *parts)
+
+        jax.eval_shape(look, {i: x for i, x in enumerate(leaves) if is_input(x)})
+        return found
+
+    return listed
+
+
+def _rules(recipe: Recipe) -> dict[Any, Callable[..., Any]]:
+    """The rules for `rewrite`, for one call."""
+    provenance = Provenance()
+
+    def bound(x: jax.Array, is_gradient: bool) -> Bound | None:
+        found = provenance.bound(x) if recipe.scaling == "propagated" and not is_gradient else None
+        return found if found is not None and is_usable(found.slack, recipe.forward) else None
+
+    def convert(lhs: jax.Array, rhs: jax.Array) -> Any:
+        site = extend.current_site()
+        eqn: Any = site.eqn
+        mark = next((scope for scope in reversed(site.scope) if scope in _MARKS), _CONVERT)
+        if mark == _KEEP or site.in_jvp_rule or EMULATED in site.scope or role_from_types(eqn):
+            results = extend.rebind(eqn, [lhs, rhs])
+        else:
+            side, dtype = _GRADIENT_SIDES.get(mark), eqn.outvars[0].aval.dtype
+            bounds = bound(lhs, side == 0), bound(rhs, side == 1)
+            results = [narrow_product(product_of(eqn), (lhs, rhs), dtype, recipe, gradient_side=side, bounds=bounds)]
+        return provenance.noted(eqn, (lhs, rhs), results) if recipe.scaling == "propagated" else results
+
+    return dict.fromkeys(PRIMITIVES, convert) | (provenance.rules() if recipe.scaling == "propagated" else {})
+
+
+def _marks(operations: dict[Node, Operation]) -> dict[Address, str]:
     marks: dict[Address, str] = {}
-    for dot, role in roles.items():
+    for node, operation in operations.items():
         # Calls are marked too: a custom derivative rule is traced later, and has only its call's mark.
-        calls = [dot.address[:length] for length in range(1, len(dot.address), 2)]
-        if role is Role.ORDINARY:
+        calls = [node.address[:length] for length in range(1, len(node.address), 2)]
+        if operation.converted:
             marks |= {call: marks.get(call, _CONVERT) for call in calls}
-            marks[dot.address] = _CONVERT_BACKWARD if dot.phase == "backward" else _CONVERT
-        elif role in (Role.ATTENTION, Role.VOCABULARY):
-            marks |= dict.fromkeys([*calls, dot.address], _KEEP)
+            # JAX puts a gradient on the left, except in the convolution for a kernel, which reverses no operand.
+            on_right = node.op != "dot_general" and node.operands[1].op != "rev"
+            marks[node.address] = list(_GRADIENT_SIDES)[on_right] if operation.backward else _CONVERT
+        elif not role_from_types(node.eqn):
+            marks |= dict.fromkeys([*calls, node.address], _KEEP)
     return marks
 
 
-def _warn_if_idle(fun: Callable[..., Any], roles: Iterable[Role]) -> None:
-    counts = Counter(roles)
-    if counts[Role.ORDINARY] or counts[Role.FP8]:
+def _warn_if_idle(fun: Callable[..., Any], operations: Iterable[Operation]) -> None:
+    counts = Counter(operation.skipped for operation in operations)
+    if counts[None] or counts[Role.FP8.value]:
         return
-    skipped = ", ".join(f"{role.value} ({count})" for role, count in counts.items())
-    cause = f"it skipped {skipped}. Call jsa.fp8.dot_general to force one into FP8" if counts else "it has no matmul"
+    skipped = ", ".join(f"{reason} ({count})" for reason, count in counts.items())
+    cause = f"it skipped {skipped}. jsa.fp8.explain lists them, and a Recipe chooses" if counts else "it has no matmul"
     name = getattr(fun, "__name__", type(fun).__name__)
     warnings.warn(f"autocast converted nothing in {name}: {cause}.", stacklevel=2)

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from jax.extend import core
 
+from jax_scalify.extend import Site
+
 # The index of each enclosing equation, and of the jaxpr among that equation's own, then the index of the equation.
 Address = tuple[int, ...]
 Phase = Literal["forward", "backward", "recomputed"]
@@ -20,6 +22,7 @@ class Node:
     address: Address = ()
     phase: Phase = "forward"
     operands: Sequence["Node"] = field(default=(), repr=False)
+    site: Site = field(default_factory=Site, repr=False)
     users: list["Node"] = field(default_factory=list, repr=False)
 
     @property
@@ -27,24 +30,29 @@ class Node:
         return "" if self.eqn is None else self.eqn.primitive.name
 
 
-def build_graph(jaxpr: core.Jaxpr) -> list[Node]:
-    """Every value that `jaxpr` computes, in program order. A loop's body appears once."""
+def build_graph(jaxpr: core.Jaxpr) -> tuple[list[Node], list[Node]]:
+    """Every value that `jaxpr` computes, in program order, and its constants and inputs. A loop's body appears once."""
     nodes: list[Node] = []
-    _add_jaxpr(jaxpr, [], (), "forward", nodes)
-    return nodes
+    inputs = [Node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
+    _add_jaxpr(jaxpr, inputs, (), Site(), "forward", nodes)
+    return nodes, inputs
 
 
-def _add_jaxpr(jaxpr: core.Jaxpr, args: Sequence[Node], at: Address, phase: Phase, nodes: list[Node]) -> list[Node]:
+def _add_jaxpr(
+    jaxpr: core.Jaxpr, args: Sequence[Node], at: Address, site: Site, phase: Phase, nodes: list[Node]
+) -> list[Node]:
     # Operands that a body does not take (a branch index, a predicate's constants) come first, so align the ends.
-    known = dict(zip(reversed(jaxpr.invars), reversed(args), strict=False))
+    variables = jaxpr.invars if at else [*jaxpr.constvars, *jaxpr.invars]
+    known = dict(zip(reversed(variables), reversed(args), strict=False))
 
     def read(var: Any) -> Node:
         return Node(var.aval) if isinstance(var, core.Literal) else known.setdefault(var, Node(var.aval))
 
     for index, eqn in enumerate(jaxpr.eqns):
         operands, eqn_phase = [read(var) for var in eqn.invars], _phase(eqn, phase)
+        eqn_site = site.enter(eqn)
         bodies = [
-            _add_jaxpr(body, operands, (*at, index, number), eqn_phase, nodes)
+            _add_jaxpr(body, operands, (*at, index, number), eqn_site, eqn_phase, nodes)
             for number, body in enumerate(core.jaxprs_in_params(eqn.params))
         ]
         bodies = [results for results in bodies if len(results) == len(eqn.outvars)]
@@ -53,7 +61,7 @@ def _add_jaxpr(jaxpr: core.Jaxpr, args: Sequence[Node], at: Address, phase: Phas
                 known[var] = bodies[0][position]
                 continue
             sources = [results[position] for results in bodies] or operands
-            known[var] = node = Node(var.aval, eqn, (*at, index), eqn_phase, sources)
+            known[var] = node = Node(var.aval, eqn, (*at, index), eqn_phase, sources, eqn_site)
             nodes.append(node)
             for source in sources:
                 source.users.append(node)

@@ -1,42 +1,120 @@
-"""Recipes: how the operands of a matmul are brought to FP8."""
+"""Recipes: which operations run in a narrow format, and how their operands are scaled."""
 
+import dataclasses
+import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
+import numpy as np
 from jax.typing import DTypeLike
 
+from jax_scalify import extend
 from jax_scalify.fp8._formats import FP8_FORMATS, find_format
+from jax_scalify.fp8._operation import Selector, checked_selectors
+
+_CHOICES = {"scaling": ("current", "delayed", "propagated"), "granularity": ("tensor", "row", "block")}
+_LOWEST = {"block_size": 1, "history_length": 1, "margin": 0, "min_size": 0, "multiple_of": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How `autocast` and `dot_general` bring operands to FP8.
-
-    Each operand is measured when it is used, and gets one power-of-two scale: per-tensor current scaling.
-    A recipe is hashable, so it can be a static argument of `jax.jit`.
+    """What `autocast` converts, and how it and `dot_general` narrow operands. It can be a static argument of `jit`.
 
     Attributes:
-        forward: The format of weights and activations, as a dtype or by name.
+        forward: The format of weights and activations: an FP8 dtype, the name of a format, or a format.
         backward: The format of gradients.
+        scaling: Where a scale comes from. "current" measures each operand, "delayed" reads a `History` of
+            earlier steps, and "propagated" derives it from what is known of the operand.
+        granularity: What shares a scale: a "tensor", a "row" along the contraction, or a "block" of such a row.
+            A format with blocks of its own, such as MXFP8, keeps them.
+        block_size: The length of a block.
+        history_length: How many steps delayed scaling remembers.
+        margin: By how many bits an operand may exceed its history before it saturates.
+        include: If given, only operations that match are converted. A selector is a path of named scopes or of
+            modules, such as "blocks/*/mlp", or a predicate on an `Operation`. Several go in a list.
+        exclude: Operations that match are not converted.
+        min_size: Operations whose M, N or K is smaller are not converted.
+        multiple_of: Nor are those whose M, N or K is no multiple of this.
+        attention: Whether attention's two products are converted.
+        vocabulary: Whether a vocabulary-sized output projection is converted.
     """
 
-    forward: DTypeLike = "e4m3"
-    backward: DTypeLike = "e5m2"
+    forward: DTypeLike | extend.Format = "e4m3"
+    backward: DTypeLike | extend.Format = "e5m2"
+    scaling: Literal["current", "delayed", "propagated"] = "current"
+    granularity: Literal["tensor", "row", "block"] = "tensor"
+    block_size: int = 128
+    history_length: int = 16
+    margin: int = 1
+    include: Selector | Sequence[Selector] | None = None
+    exclude: Selector | Sequence[Selector] = ()
+    min_size: int = 0
+    multiple_of: int = 1
+    attention: bool = False
+    vocabulary: bool = False
 
     def __post_init__(self) -> None:
         for field in ("forward", "backward"):
-            object.__setattr__(self, field, find_format(getattr(self, field), FP8_FORMATS))
+            object.__setattr__(self, field, _checked_format(getattr(self, field)))
+        for field in ("include", "exclude"):
+            if (selectors := getattr(self, field)) is not None:
+                object.__setattr__(self, field, checked_selectors(field, selectors))
+        for field, choices in _CHOICES.items():
+            if getattr(self, field) not in choices:
+                raise ValueError(f"Unknown {field} {getattr(self, field)!r}. Use one of: {', '.join(choices)}.")
+        for field, lowest in _LOWEST.items():
+            if not isinstance(value := getattr(self, field), numbers.Integral):
+                raise TypeError(f"{field} must be an integer, got {value!r}.")
+            if value < lowest:
+                raise ValueError(f"{field} must be at least {lowest}, got {value}.")
+        fp8 = isinstance(self.forward, np.dtype) and isinstance(self.backward, np.dtype)
+        if self.scaling != "current" and not (fp8 and self.granularity == "tensor"):
+            raise ValueError(
+                f"{self.scaling.capitalize()} scaling gives one scale to an FP8 tensor, and cannot do {self.forward} "
+                f"and {self.backward} by {self.granularity}. Use scaling='current' for rows, blocks and other formats."
+            )
+
+    @classmethod
+    def named(cls, name: str, **changes: Any) -> "Recipe":
+        """The recipe of that name, with some fields changed: `Recipe.named("mxfp8", exclude="head")`."""
+        return dataclasses.replace(find_recipe(name), **changes)
+
+    @staticmethod
+    def names() -> tuple[str, ...]:
+        """The names that `named`, `autocast` and `dot_general` know."""
+        return tuple(_RECIPES)
 
 
-RECIPES = {"current": Recipe()}
+def _checked_format(spec: Any) -> Any:
+    """An FP8 dtype, the name of another format, or a format."""
+    if callable(getattr(spec, "quantize", None)):
+        return spec
+    others = [name for name in extend.contributions("scalify_formats") if name not in FP8_FORMATS]
+    return spec if isinstance(spec, str) and spec in others else find_format(spec, FP8_FORMATS, others)
+
+
+# The MX recipes round scales up: the OCP rule clips the largest entry of many blocks, which biases training.
+_RECIPES: dict[str, dict[str, Any]] = {
+    "current": {},
+    "row": {"granularity": "row"},
+    "block": {"granularity": "block"},
+    "delayed": {"scaling": "delayed"},
+    "propagated": {"scaling": "propagated"},
+    "mxfp8": {"forward": "mxfp8_ceil", "backward": "mxfp8_ceil"},
+    "mxfp6": {"forward": "mxfp6_ceil", "backward": "mxfp6_e3m2_ceil"},
+    "mxfp4": {"forward": "mxfp4_ceil", "backward": "mxfp4_ceil"},
+    "nvfp4": {"forward": "nvfp4", "backward": "nvfp4"},
+}
 
 
 def find_recipe(recipe: Recipe | str) -> Recipe:
     """The recipe itself, or the one of that name."""
     if isinstance(recipe, Recipe):
         return recipe
-    remedy = f"Pass a jsa.fp8.Recipe, or one of these names: {', '.join(RECIPES)}."
+    remedy = f"Pass a jsa.fp8.Recipe, or one of these names: {', '.join(_RECIPES)}."
     if not isinstance(recipe, str):
         raise TypeError(f"{recipe!r} is not a recipe. {remedy}")
-    if recipe not in RECIPES:
+    if recipe not in _RECIPES:
         raise ValueError(f"Unknown recipe {recipe!r}. {remedy}")
-    return RECIPES[recipe]
+    return Recipe(**_RECIPES[recipe])

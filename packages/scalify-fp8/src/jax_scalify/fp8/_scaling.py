@@ -1,48 +1,55 @@
-"""Per-tensor current scaling: measure a tensor, and bring its largest value to the top of a format's range."""
+"""The per-tensor path: one power-of-two scale for each operand, and an FP8 dot. Rows take it too."""
 
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_scalify import Pow2RoundMode, extend
+from jax_scalify.fp8._products import Product
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Quantized(NamedTuple):
-    """FP8 `data` times a float32 `scale`. Unlike a ScaledArray, it is two plain arrays to `scalify`."""
+    """FP8 `data` times a float32 `scale` that broadcasts against it. To `scalify` it is two plain arrays."""
 
     data: jax.Array
     scale: jax.Array
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-@partial(jax.jit, static_argnums=1, inline=True)
-def quantize_current(x: jax.Array, dtype: np.dtype) -> Quantized:
-    """Quantize a plain array with the smallest power-of-two scale under which its finite values fit."""
+def quantize_under(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) -> Quantized:
+    """Quantize a plain array with the smallest power-of-two scale under which magnitudes up to `peak` fit."""
+    with extend.unobserved():
+        data, scale = _quantize(x, peak, dtype, saturate)
+    return Quantized(extend.note_rounding(x, data, scale), scale)
+
+
+@partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _quantize(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) -> tuple[jax.Array, jax.Array]:
     info = jnp.finfo(dtype)
-    peak = extend.peak(x)
-    # Exact, where rounding up `peak / info.max` is not: that quotient is itself rounded.
+    top, peak = float(info.max), jnp.minimum(peak, _LARGEST)
+    # Exact, where rounding up `peak / top` is not: that quotient is itself rounded.
     scale = extend.pow2_round(jnp.where(peak > 0, peak, 1), Pow2RoundMode.DOWN) * 2.0 ** (1 - info.maxexp)
-    scale = jnp.maximum(scale, _SMALLEST_SCALE)
-    scale = jnp.where(peak > scale * float(info.max), 2 * scale, scale)
-    # No saturation: finite values fit, and an infinity must not come out as a finite number.
-    return Quantized((x / scale).astype(dtype), scale)
+    scale = jnp.where(peak > 0, jnp.maximum(scale, _SMALLEST_SCALE), _SMALLEST_SCALE)
+    scale = jnp.where(peak > scale * top, 2 * scale, scale)
+    data = x / scale.astype(x.dtype)
+    if saturate:  # but an infinity must not come out as a finite number
+        data = jnp.where(jnp.isfinite(x), jnp.clip(data, -top, top), x)
+    return data.astype(dtype), scale
 
 
-@quantize_current.defjvp
-def _refuse_derivative(dtype: np.dtype, primals: Any, tangents: Any) -> NoReturn:
-    # Only a second derivative gets here. It would pass through the FP8 residuals unscaled, and flush to zero.
-    raise TypeError(
-        "Cannot differentiate an FP8 matmul twice: its residuals are kept in FP8. "
-        "Put the inner derivative inside autocast, as in jax.grad(jsa.fp8.autocast(jax.grad(f)))."
-    )
+def fp8_product(product: Product, lhs: Quantized, rhs: Quantized, precision: lax.Precision) -> jax.Array:
+    """A direct FP8 dot with a wide result, then the scales: the pattern for which XLA picks the GPU's FP8 GEMM."""
+    result = product(lhs.data, rhs.data, precision)
+    return _apply_scales(result, product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1))
 
 
-def apply_scales(product: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+def _apply_scales(product: jax.Array, first: Any, second: Any) -> jax.Array:
     """`product * first * second`, right also where `first * second` is outside float32's range."""
     both = first * second
     fits = (both >= _SMALLEST_SCALE) & jnp.isfinite(both)

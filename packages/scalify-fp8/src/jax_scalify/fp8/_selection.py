@@ -7,11 +7,13 @@ So the role is read from where the result goes.
 import enum
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 
 from jax_scalify.fp8._formats import is_fp8
 from jax_scalify.fp8._graph import Node, reach
+from jax_scalify.fp8._products import PRIMITIVES
 
 # A softmax over this many classes is over a vocabulary; bytes are the smallest in common use.
 _SOFTMAX_VOCABULARY = 256
@@ -34,34 +36,35 @@ class Role(enum.Enum):
     NO_CONTRACTION = "a product with no contraction"
 
 
-def find_roles(nodes: list[Node]) -> dict[Node, Role]:
-    """The role of every `dot_general` in a graph."""
+def find_roles(nodes: list[Node]) -> dict[Node, tuple[Role, Node]]:
+    """The role of every matmul and convolution in a graph, and the forward one that it stems from."""
     dots = [node for node in nodes if _is_dot(node)]
     forward = [dot for dot in dots if dot.phase == "forward"]
     special = dict.fromkeys(_output_projections(nodes, forward), Role.VOCABULARY) | dict(_around_softmax(nodes))
-    roles: dict[Node, Role] = {}
+    roles = {}
     for dot in dots:
         origin = dot if dot.phase == "forward" else _origin(dot, forward)
         by_use = Role.ATTENTION if _has_attention_shape(origin) else special.get(origin, Role.ORDINARY)
-        roles[dot] = _own_role(dot) or _own_role(origin) or by_use
+        roles[dot] = role_from_types(dot.eqn) or role_from_types(origin.eqn) or by_use, origin
     return roles
 
 
-def _own_role(dot: Node) -> Role | None:
-    return role_from_types([x.aval for x in dot.operands], dot.eqn.params["dimension_numbers"])
-
-
-def role_from_types(operands: list, dimension_numbers: tuple) -> Role | None:
-    """The role of a matmul that cannot be converted whatever it is for, or None."""
+def role_from_types(eqn: Any) -> Role | None:
+    """The role of a product that cannot be converted whatever it is for, or None."""
+    operands = [var.aval for var in eqn.invars]
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
         return Role.NOT_FLOAT
     if all(is_fp8(x.dtype) for x in operands):
         return Role.FP8
-    (contracting, _), _ = dimension_numbers
-    return None if contracting else Role.NO_CONTRACTION
+    is_outer = eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][0][0]
+    return Role.NO_CONTRACTION if is_outer else None
 
 
 def _is_dot(node: Node) -> bool:
+    return node.op in PRIMITIVES
+
+
+def _is_matmul(node: Node) -> bool:
     return node.op == "dot_general"
 
 
@@ -90,9 +93,9 @@ def _around_softmax(nodes: list[Node]) -> Iterator[tuple[Node, Role]]:
         if not sums or not size:
             continue
         classes = size // max(sums)
-        mixers = list(filter(_is_dot, nearby))
+        mixers = list(filter(_is_matmul, nearby))
         yield from ((dot, Role.ATTENTION) for dot in mixers)
-        for dot in _feeding_dots([exp]):
+        for dot in filter(_is_matmul, _feeding_dots([exp])):
             _, (batch, _) = dot.eqn.params["dimension_numbers"]
             if mixers or batch:
                 yield dot, Role.ATTENTION
@@ -107,7 +110,7 @@ def _output_projections(nodes: list[Node], forward: list[Node]) -> Iterator[Node
     sources = [*forward, *lookups]
     activations = reach(sources, _users, lambda _: True).union(sources)
     hidden = _feeding_dots(forward)
-    for dot in forward:
+    for dot in filter(_is_matmul, forward):
         contracting, (batch, _) = dot.eqn.params["dimension_numbers"]
         lhs, rhs = dot.operands
         side = 0 if rhs in activations and lhs not in activations else 1
@@ -122,6 +125,8 @@ def _output_projections(nodes: list[Node], forward: list[Node]) -> Iterator[Node
 
 def _has_attention_shape(dot: Node) -> bool:
     """Whether it is queries times keys by its layout alone: `bhqd,bhkd`, `bqhd,bkhd`, or `btd,bsd` with t = s."""
+    if not _is_matmul(dot):
+        return False
     (lhs_axes, rhs_axes), (batch, _) = dot.eqn.params["dimension_numbers"]
     lhs, rhs = (x.aval for x in dot.operands)
     if not batch or not lhs.ndim == rhs.ndim == len(batch) + 2 or tuple(lhs_axes) != (lhs.ndim - 1,):
@@ -136,8 +141,10 @@ def _origin(dot: Node, forward: list[Node]) -> Node:
     def sizes(node: Node) -> list[int]:
         return sorted(math.prod(x.aval.shape) for x in (node, *node.operands))
 
-    def likeness(other: Node) -> tuple[bool, bool]:
+    def likeness(other: Node) -> tuple[bool, bool, bool]:
         same_call = other.eqn.source_info.traceback is dot.eqn.source_info.traceback
-        return same_call, not set(other.operands).isdisjoint(dot.operands)
+        return same_call, other.site.scope == dot.site.scope, not set(other.operands).isdisjoint(dot.operands)
 
-    return max((other for other in forward if sizes(other) == sizes(dot)), key=likeness, default=dot)
+    return max(
+        (other for other in forward if other.op == dot.op and sizes(other) == sizes(dot)), key=likeness, default=dot
+    )
