@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from jax_scalify.fp8 import Recipe
 from jax_scalify.nn._train import plot, text
 from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.settings import PRECISIONS, Settings
@@ -21,6 +22,8 @@ def main(argv: list[str]) -> int:
         parser.error(f"--width {settings.width} must be a multiple of --heads {settings.heads}")
     if args.precision and str(args.text_file).lower() in PRECISIONS and not args.text_file.exists():
         parser.error("give several precisions with commas between, as in --precision fp32,fp16")
+    if settings.recipe != Settings.recipe and "fp8" not in (args.precision or PRECISIONS):
+        parser.error(f"--recipe {settings.recipe} applies to the fp8 run; add fp8 to --precision")
     source = str(args.text_file or "Python's documentation")
     try:
         content = text.read_text(args.text_file, args.encoding) if args.text_file else text.python_documentation()
@@ -75,6 +78,14 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         metavar="LIST",
         help=f"any of {', '.join(PRECISIONS)}, with commas between (default: all)",
+    )
+    parser.add_argument(
+        "--recipe",
+        type=str.lower,
+        choices=Recipe.names(),
+        default=Settings.recipe,
+        metavar="NAME",
+        help=f"of the fp8 run: one of {', '.join(Recipe.names())} (default: %(default)s)",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves to a PNG, SVG or PDF file")
 

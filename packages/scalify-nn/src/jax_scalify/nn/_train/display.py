@@ -27,6 +27,8 @@ def show_setup(source: str, corpus: Corpus, runs: Sequence[Run], settings: Setti
         f"Model: {parameters:,} parameters (layers {settings.layers}, width {settings.width}, "
         f"heads {settings.heads}, context {settings.context}) on {jax.default_backend().upper()}"
     )
+    if any(run.name == "FP8" for run in runs):
+        _print(f"Recipe of the FP8 run: {settings.recipe}")
 
 
 def show_progress(updates: Iterator[Run], runs: Sequence[Run], steps: int) -> None:

@@ -16,7 +16,8 @@ from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.model import GPT, generate, next_token_loss
 from jax_scalify.nn._train.settings import Settings
 
-State = tuple[GPT, optax.OptState]
+# The weights, the optimizer's state and, under delayed scaling alone, its history.
+State = tuple[GPT, optax.OptState, *tuple[jsa.fp8.History | None, ...]]
 
 
 def make_optimizer(settings: Settings) -> optax.GradientTransformation:
@@ -29,13 +30,17 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformation:
 
 
 def make_step(loss_fn: Callable[..., Any], optimizer: optax.GradientTransformation) -> Callable[..., Any]:
-    """An ordinary FP32 training step."""
+    """An ordinary FP32 training step. If the state holds a history, the gradient reads and advances it."""
 
     def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
-        params, moments = state
-        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        params, moments, *history = state
+        gradient = jax.value_and_grad(loss_fn)
+        if history:
+            (loss, grads), history[0] = jsa.fp8.with_history(gradient)(history[0], params, batch)
+        else:
+            loss, grads = gradient(params, batch)
         updates, moments = optimizer.update(grads, moments, params)
-        return (optax.apply_updates(params, updates), moments), loss
+        return (optax.apply_updates(params, updates), moments, *history), loss
 
     return step
 
@@ -43,17 +48,35 @@ def make_step(loss_fn: Callable[..., Any], optimizer: optax.GradientTransformati
 class Run:
     """One model as it trains in one precision. Its constructor holds all that differs between precisions."""
 
-    def __init__(self, precision: str, model: GPT, optimizer: optax.GradientTransformation) -> None:
-        loss_fn = jsa.fp8.autocast(next_token_loss) if precision == "fp8" else next_token_loss
-        step = make_step(loss_fn, optimizer)
-        state = (model, optimizer.init(model))
-        if precision != "fp32":
-            state, step, loss_fn = jsa.quantize(state, jnp.float16), jsa.scalify(step), jsa.scalify(loss_fn)
+    def __init__(self, precision: str, corpus: Corpus, settings: Settings) -> None:
+        loss_fn = jsa.fp8.autocast(next_token_loss, settings.recipe) if precision == "fp8" else next_token_loss
+        self._optimizer = make_optimizer(settings)
+        self._narrow = precision != "fp32"
+        self._delayed = precision == "fp8" and jsa.fp8.Recipe.named(settings.recipe).scaling == "delayed"
+
+        def evaluate(state: State, batch: jax.Array) -> jax.Array:
+            params, _, *history = state
+            return jsa.fp8.with_history(loss_fn)(history[0], params, batch)[0] if history else loss_fn(params, batch)
+
+        def first_history(params: GPT, batch: jax.Array) -> jsa.fp8.History:
+            return jsa.fp8.with_history(jax.value_and_grad(loss_fn))(None, params, batch)[1]
+
+        functions = make_step(loss_fn, self._optimizer), evaluate, first_history
+        self._step, self._loss, self._first_history = (
+            jax.jit(jsa.scalify(f) if self._narrow else f) for f in functions
+        )
         self.name = precision.upper()
-        self.state = state
+        self.restart(corpus, settings)
+
+    def restart(self, corpus: Corpus, settings: Settings) -> None:
+        """Begin at step 0, from the weights that the seed gives."""
+        model = GPT.init(jax.random.key(settings.seed), len(corpus.alphabet), settings)
+        state = (model, self._optimizer.init(model))
+        self.state: State = jsa.quantize(state, jnp.float16) if self._narrow else state
+        if self._delayed:
+            self.state += (self._first_history(self.state[0], corpus.batch(settings, 0)),)
         self.losses: list[float] = []
         self._seconds: list[float] = []
-        self._step, self._loss = jax.jit(step), jax.jit(loss_fn)
 
     def advance(self, batch: np.ndarray) -> None:
         if not self._seconds:
@@ -79,7 +102,7 @@ class Run:
 
     def held_out_loss(self, corpus: Corpus, settings: Settings) -> float:
         """The mean loss on held-out text, computed in this run's own precision."""
-        return statistics.fmean(float(self._loss(self.state[0], batch)) for batch in corpus.held_out_batches(settings))
+        return statistics.fmean(float(self._loss(self.state, batch)) for batch in corpus.held_out_batches(settings))
 
     def sample(self, corpus: Corpus, settings: Settings, length: int = 300) -> str:
         """How this run's weights continue the start of the held-out text."""
@@ -90,9 +113,7 @@ class Run:
 
 def start(precisions: Sequence[str], corpus: Corpus, settings: Settings) -> list[Run]:
     """One run for each precision, all from the same weights."""
-    model = GPT.init(jax.random.key(settings.seed), len(corpus.alphabet), settings)
-    optimizer = make_optimizer(settings)
-    return [Run(precision, model, optimizer) for precision in precisions]
+    return [Run(precision, corpus, settings) for precision in precisions]
 
 
 def train(runs: Sequence[Run], corpus: Corpus, settings: Settings) -> Iterator[Run]:
