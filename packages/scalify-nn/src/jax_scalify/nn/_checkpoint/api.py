@@ -1,0 +1,53 @@
+"""`save` and `load`."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from jax_scalify.nn._checkpoint import foreign, manifest, restore, shards
+from jax_scalify.nn._checkpoint.atomic import replacing
+from jax_scalify.nn._checkpoint.container import write_file
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write `tree` to a safetensors file, bit for bit. An interrupted save leaves the old file whole.
+
+    Args:
+        path: The file, in a folder that exists.
+        tree: A pytree of arrays, ScaledArrays, random keys, Python numbers and strings. Functions, such as a
+            module's activation, are not stored: `load` takes them from `like`.
+    """
+    path = _checked_path(path, "save(path, tree)")
+    metadata, arrays = manifest.describe(tree)
+    with replacing(path) as file:
+        write_file(file, arrays, metadata)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Read what `save` wrote, or another tool's safetensors checkpoint with its FP8 weights as ScaledArrays.
+
+    Args:
+        path: A safetensors file, the JSON index of a sharded checkpoint, or a model's folder.
+        like: A tree with the checkpoint's paths, shapes and dtypes, which may be abstract (`jax.eval_shape`).
+            The result has its containers and its shardings.
+
+    Returns:
+        Without `like`: dicts, lists and tuples, with a dict of fields for any other container. Another tool's
+        checkpoint is one flat dict.
+
+    Raises:
+        ValueError: If the checkpoint is damaged, has a newer format, or does not match `like`.
+    """
+    path = _checked_path(path, "load(path, like)")
+    with ExitStack() as files:
+        source = shards.open_checkpoint(path, files)
+        own = manifest.VERSION_KEY in source.metadata
+        saved = manifest.parse(source) if own else foreign.pair_scales(source)
+        return restore.plain(saved) if like is None else restore.into(like, saved, path, own)
+
+
+def _checked_path(path: Any, call: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument of {call} must be a file's path, got a {type(path).__name__}.")
+    return Path(path).expanduser()

@@ -1,0 +1,152 @@
+"""Safetensors files, one tensor at a time.
+
+The safetensors library validates each header. The bytes move here, because its loaders fail on FP8 and its
+writer needs every tensor on the host at once.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+DTYPES: Mapping[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind[0].upper()}{n}": np.dtype(f"{kind}{n}") for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"F{n}": np.dtype(f"float{n}") for n in (16, 32, 64)},
+    "C64": np.dtype(np.complex64),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(jnp.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "F4": np.dtype(jnp.float4_e2m1fn),
+}
+METADATA = "__metadata__"
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_LARGEST_HEADER = 100_000_000  # safetensors opens no more
+_ALIGNMENT = 64  # JAX's CPU backend adopts a buffer so aligned without a copy.
+_OTHER_FILES = {
+    b"PK\x03\x04": "It is a zip archive, such as PyTorch's or NumPy's, and nothing is unpickled. Convert it first.",
+    b"version https://git-lfs": "It is a Git LFS pointer. Run `git lfs pull`.",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor in an open file, not yet read."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    file: BinaryIO
+    offset: int
+
+    def read(self) -> np.ndarray:
+        size = _byte_count(self.dtype, self.shape)
+        space = np.empty(size + _ALIGNMENT, np.uint8)
+        codes = space[-space.ctypes.data % _ALIGNMENT :][:size]
+        self.file.seek(self.offset)
+        if self.file.readinto(codes) != size:  # type: ignore[attr-defined]
+            raise ValueError(f"{self.file.name} was truncated while {self.name!r} was being read. Load it again.")
+        if self.dtype == DTYPES["F4"]:
+            packed, codes = codes, np.empty(2 * size, np.uint8)
+            np.bitwise_and(packed, 15, out=codes[0::2])
+            np.right_shift(packed, 4, out=codes[1::2])
+        return codes.view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tensors of a file, or of all the shards that `path` lists."""
+
+    path: Path
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def open_file(path: Path, files: ExitStack) -> Source:
+    """Read and check the header. The tensors can be read until `files` closes."""
+    import safetensors
+
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file. Give a safetensors file.")
+    file = files.enter_context(path.open("rb"))
+    try:
+        with safetensors.safe_open(path, "numpy") as header:
+            metadata = header.metadata() or {}
+            views = {name: header.get_slice(name) for name in header.offset_keys()}
+            entries = [(name, view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()]
+    except safetensors.SafetensorError as error:
+        start = file.read(32)
+        remedy = next((hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)), "Copy it again.")
+        raise ValueError(
+            f"{path} ({os.fstat(file.fileno()).st_size} bytes) is truncated or damaged, or is not a safetensors file: "
+            f"{error}. {remedy}"
+        ) from None
+    if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+        return open_file(path, files)  # A save replaced it between the two opens.
+
+    # The library has checked that the tensors follow each other with no gap, up to the end of the file.
+    offset = 8 + int.from_bytes(file.read(8), "little")
+    tensors = {}
+    for name, code, shape in entries:
+        if code not in DTYPES:
+            raise ValueError(f"{path} stores {name!r} as {code}, which JAX cannot hold. Convert it to a wider dtype.")
+        tensors[name] = Tensor(name, DTYPES[code], shape, file, offset)
+        offset += _byte_count(DTYPES[code], shape)
+    return Source(path, tensors, metadata)
+
+
+def file_layout(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, tuple[int, ...]]:
+    """How an array stands in a file: as itself, or as bytes where safetensors has no such dtype.
+
+    Readers of F4 unpack pairs along the last axis, so it needs an even length there.
+    """
+    if dtype in _CODES and (dtype != DTYPES["F4"] or (shape and shape[-1] % 2 == 0)):
+        return dtype, shape
+    return DTYPES["U8"], shape if dtype.itemsize == 1 else (*shape, dtype.itemsize)
+
+
+def write_file(file: BinaryIO, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
+    header: dict[str, Any] = {METADATA: metadata}
+    layouts = {name: file_layout(x.dtype, x.shape) for name, x in arrays.items()}
+    order = sorted(layouts, key=lambda name: -layouts[name][0].itemsize)  # The widest first keeps all aligned.
+    end = 0
+    for name in order:
+        dtype, shape = layouts[name]
+        start, end = end, end + _byte_count(dtype, shape)
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise ValueError(
+            f"This tree needs a header of {len(text)} bytes, and safetensors allows {_LARGEST_HEADER}. "
+            "Store long strings and lists of numbers as arrays."
+        )
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in order:
+        codes = _on_host(arrays[name]).ravel().view(np.uint8)
+        if layouts[name][0] == DTYPES["F4"]:
+            codes = (codes[0::2] & 15) | (codes[1::2] << 4)
+        file.write(codes.data)
+
+
+def _on_host(x: Any) -> np.ndarray:
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        from jax.experimental.multihost_utils import process_allgather
+
+        x = process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def _byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) // 2 if dtype == DTYPES["F4"] else math.prod(shape) * dtype.itemsize

@@ -1,0 +1,158 @@
+"""The JSON description of a tree that a checkpoint keeps in its metadata. docs/checkpoints.md specifies it."""
+
+import functools
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scalify import ScaledArray, extend
+from jax_scalify.nn._checkpoint.container import METADATA, Source, Tensor, file_layout
+from jax_scalify.nn._checkpoint.leaves import SCALARS, Function, Pending, is_key
+from jax_scalify.nn._checkpoint.paths import Keys, children, dotted, where
+
+VERSION = 1
+VERSION_KEY, TREE_KEY = "scalify_format_version", "scalify_tree"
+
+
+def describe(tree: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    """The metadata of `tree`, and its arrays by their names in the file."""
+    arrays: dict[str, Any] = {}
+    root = _describe(tree, (), arrays)
+    return {VERSION_KEY: str(VERSION), TREE_KEY: json.dumps(root, separators=(",", ":"))}, arrays
+
+
+def is_function(x: Any) -> bool:
+    """Whether `x` is code and not data. An instance of a class with `__call__` has no name, and may hold weights."""
+    return isinstance(x, functools.partial | np.dtype) or (callable(x) and hasattr(x, "__name__"))
+
+
+def _describe(x: Any, path: Keys, arrays: dict[str, Any]) -> Any:
+    if x is None or type(x) in (bool, int, float, str):
+        return x
+    if type(x) is complex:
+        return {"type": "complex", "real": x.real, "imag": x.imag}
+    if isinstance(x, jax.Array | np.ndarray | np.generic):
+        return _describe_array(x, path, arrays)
+    if (items := children(x)) is None:
+        if is_function(x):
+            return {"type": "function"}
+        raise TypeError(
+            f"Cannot save the {type(x).__name__} at {where(path)}, because nothing is pickled. "
+            "Use arrays, numbers and strings, or register its class as a pytree."
+        )
+    nodes = [(key, _describe(child, (*path, key), arrays)) for key, child in items]
+    if isinstance(x, ScaledArray):
+        static = {"dtype": x.dtype.name, "block_shape": x.block_shape, "filled": extend.is_filled(x)}
+        return {"type": "scaled", **dict(nodes), **static}
+    if type(x) in (list, tuple):
+        return {"type": type(x).__name__, "items": [node for _, node in nodes]}
+    for key, _ in nodes:
+        if not all(isinstance(part, str | int | float | None) for part in jax.tree.leaves(key)):
+            raise TypeError(f"Cannot save the key {key!r} at {where(path)}. Use strings, numbers or tuples of them.")
+    return {"type": "dict", "items": nodes}
+
+
+def _describe_array(x: Any, path: Keys, arrays: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"Cannot save the traced array at {where(path)}. Call save outside jit, grad and scalify.")
+    node: dict[str, Any] = {"type": "jax"}
+    if not isinstance(x, jax.Array):
+        if isinstance(x, np.ma.MaskedArray) or not _is_numeric(x.dtype):
+            raise TypeError(f"Cannot save the {type(x).__name__} of {x.dtype} at {where(path)}. Use a numeric array.")
+        node["type"] = "numpy" if isinstance(x, np.ndarray) else "numpy_scalar"
+        x = np.asarray(x, x.dtype.newbyteorder("=") if x.dtype.byteorder == ">" else None)
+    elif x.is_deleted():
+        raise ValueError(f"The array at {where(path)} was donated or deleted. Save the state that the step returned.")
+    elif is_key(x):
+        node["key_impl"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
+    elif x.weak_type:
+        node["weak_type"] = True
+    name = dotted(path) or "array"
+    while name in arrays or name == METADATA:
+        name += "~"
+    arrays[name] = x
+    return {**node, "tensor": name, "dtype": x.dtype.name, "shape": x.shape}
+
+
+def _is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
+
+
+def parse(source: Source) -> Any:
+    """The saved tree in plain containers, with a `Pending` for each array."""
+    version = source.metadata[VERSION_KEY]
+    if version != str(VERSION):
+        newer = version.isdecimal() and version.lstrip("0") not in ("", str(VERSION))
+        raise ValueError(
+            f"{source.path} has the format version {version!r}, and this release reads version {VERSION}. "
+            + ("The file is newer: upgrade scalify-nn." if newer else "The file is damaged: copy it again.")
+        )
+    unused = dict(source.tensors)
+    try:
+        tree = _parse(json.loads(source.metadata[TREE_KEY]), unused)
+        if unused:
+            raise ValueError(f"the tensor {next(iter(unused))!r} is not in the tree")
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{source.path} is damaged: its metadata does not describe its tensors ({cause}). Copy it again."
+        ) from None
+    return tree
+
+
+def _parse(node: Any, unused: dict[str, Tensor]) -> Any:
+    if node is None or isinstance(node, SCALARS):
+        return node
+    match node:
+        case {"type": "dict", "items": list(items)}:
+            return {_hashable(key): _parse(item, unused) for key, item in items}
+        case {"type": "list" | "tuple" as kind, "items": list(items)}:
+            return (list if kind == "list" else tuple)(_parse(item, unused) for item in items)
+        case {"type": "complex", "real": float(real), "imag": float(imag)}:
+            return complex(real, imag)
+        case {"type": "function"}:
+            return Function()
+        case {"type": "scaled", "dtype": str(dtype), "filled": bool(filled)}:
+            data, scale = _parse(node["data"], unused), _parse(node["scale"], unused)
+            return _scaled(data, scale, _dtype(dtype), _hashable(node["block_shape"]), filled)
+        case {"type": "jax" | "numpy" | "numpy_scalar", "tensor": str(name), "dtype": str(dtype), "shape": list(shape)}:
+            return _pending(node, unused.pop(name), _dtype(dtype), tuple(shape))
+    raise ValueError(f"unknown entry {str(node)[:80]}")
+
+
+def _pending(node: dict[str, Any], tensor: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> Pending:
+    if (tensor.dtype, tensor.shape) != file_layout(dtype, shape) or any(type(n) is not int for n in shape):
+        raise ValueError(f"{tensor.name!r} is {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
+
+    def read() -> np.ndarray:
+        return tensor.read().reshape(-1).view(dtype).reshape(shape)
+
+    if (impl := node.get("key_impl")) is not None:
+        keys = jax.eval_shape(lambda x: jax.random.wrap_key_data(x, impl=impl), jax.ShapeDtypeStruct(shape, dtype))
+        return Pending(read, keys.dtype, keys.shape, key_impl=impl)
+    return Pending(read, dtype, shape, kind=node["type"], weak_type=node.get("weak_type") is True)
+
+
+def _scaled(data: Any, scale: Any, dtype: np.dtype, blocks: Any, filled: bool) -> ScaledArray:
+    arrays = isinstance(data, Pending) and isinstance(scale, Pending | ScaledArray)
+    if not (arrays and jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(scale.dtype, jnp.floating)):
+        raise ValueError("a ScaledArray lacks its data, a float scale or a float dtype")
+    x = extend.assemble(data, scale, dtype, blocks, filled)
+    if x.block_shape != blocks:
+        raise ValueError(
+            f"a scale of shape {scale.shape} does not fit data of shape {data.shape} in blocks of {blocks}"
+        )
+    return x
+
+
+def _dtype(name: str) -> np.dtype:
+    if not (name.isidentifier() and _is_numeric(np.dtype(name))):
+        raise ValueError(f"{name!r} is not a numeric dtype")
+    return np.dtype(name)
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key

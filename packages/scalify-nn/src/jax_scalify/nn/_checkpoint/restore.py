@@ -1,0 +1,138 @@
+"""From a checkpoint's unread tree to arrays, in plain containers or in those of `like`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+
+from jax_scalify import ScaledArray, extend
+from jax_scalify.nn._checkpoint.leaves import SCALARS, Function, Pending
+from jax_scalify.nn._checkpoint.manifest import is_function
+from jax_scalify.nn._checkpoint.paths import Keys, children, dotted, plain_key, where
+
+_LISTED_FAULTS = 5
+
+
+def plain(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {key: plain(item) for key, item in saved.items()}
+    if isinstance(saved, list | tuple):
+        return type(saved)(map(plain, saved))
+    return jax.tree.map(lambda x: x.load() if isinstance(x, Pending) else x if isinstance(x, SCALARS) else None, saved)
+
+
+def into(like: Any, saved: Any, file: Path, own: bool) -> Any:
+    """The leaves of `saved` in the structure of `like`. Another tool's names are matched as paths joined by dots."""
+    entries, structure = jax.tree.flatten_with_path(like, is_leaf=lambda x: isinstance(x, ScaledArray))
+    wanted = [(tuple(map(plain_key, path)), leaf) for path, leaf in entries]
+    if not own:
+        wanted = [((dotted(path),), leaf) for path, leaf in wanted]
+    found = dict(_leaves(saved, ()))
+    pairs, faults = [], []
+    for path, target in wanted:
+        if path not in found and not own and not hasattr(target, "shape"):
+            pairs.append((Function(), target))  # Other tools store arrays alone.
+        elif path not in found:
+            faults.append(f"{where(path)} is in `like`, but not in the checkpoint")
+        else:
+            leaf = found.pop(path) if own else _seen_as(found.pop(path), target)
+            pairs.append((leaf, target))
+            if not _matches(leaf, target):
+                faults.append(f"{where(path)} is {_show(leaf)} in the checkpoint, but {_show(target)} in `like`")
+    faults += [f"{where(path)} is in the checkpoint, but not in `like`" for path in found]
+    if faults:
+        more = [f"and {len(faults) - _LISTED_FAULTS} more"] if len(faults) > _LISTED_FAULTS else []
+        raise ValueError(
+            "\n  ".join([f"{file} does not match `like`:", *faults[:_LISTED_FAULTS], *more])
+            + "\nBuild and quantize `like` as the saved tree was, or leave it out to see what the checkpoint holds."
+        )
+    return structure.unflatten([_load(leaf, target) for leaf, target in pairs])
+
+
+def _leaves(saved: Any, path: Keys) -> Iterator[tuple[Keys, Any]]:
+    if isinstance(saved, dict | list | tuple):
+        for key, item in children(saved) or ():
+            yield from _leaves(item, (*path, key))
+    elif saved is not None:
+        yield path, saved
+
+
+def _parts(x: ScaledArray) -> list[Any]:
+    """Data and scale, which may be placeholders."""
+    return [part for _, part in children(x) or ()]
+
+
+def _seen_as(leaf: Any, target: Any) -> Any:
+    """Another tool's file does not say which dtype a function should see, so `like` chooses."""
+    if not (isinstance(leaf, ScaledArray) and isinstance(target, ScaledArray)):
+        return leaf
+    data, scale = _parts(leaf)
+    return extend.assemble(data, scale, target.dtype, leaf.block_shape)
+
+
+def _matches(leaf: Any, target: Any) -> bool:
+    if isinstance(leaf, Function):
+        return is_function(target)
+    if isinstance(leaf, ScaledArray) or isinstance(target, ScaledArray):
+        return (
+            type(leaf) is type(target)
+            and (leaf.dtype, leaf.block_shape) == (target.dtype, target.block_shape)
+            and all(map(_matches, _parts(leaf), _parts(target)))
+        )
+    if isinstance(leaf, Pending) and hasattr(target, "shape") and hasattr(target, "dtype"):
+        # `eval_shape` turns a NumPy array of 64 bits into one of 32.
+        traced = leaf.kind != "jax" and isinstance(target, jax.ShapeDtypeStruct)
+        dtypes = (leaf.dtype, jax.dtypes.canonicalize_dtype(leaf.dtype)) if traced else (leaf.dtype,)
+        return leaf.shape == tuple(target.shape) and target.dtype in dtypes
+    # A counter that starts as the Python 0 is an array after one jitted step, and under `eval_shape`.
+    return _scalar_kind(leaf) is not None and _scalar_kind(leaf) == _scalar_kind(target)
+
+
+def _scalar_kind(x: Any) -> type | None:
+    if type(x) in SCALARS:
+        return type(x)
+    if getattr(x, "shape", None) != ():
+        return None
+    kinds = {np.bool_: bool, np.integer: int, np.floating: float, np.complexfloating: complex}
+    return next((kind for family, kind in kinds.items() if jax.dtypes.issubdtype(x.dtype, family)), None)
+
+
+def _show(x: Any) -> str:
+    if isinstance(x, ScaledArray):
+        data, scale = map(_show, _parts(x))
+        return f"a {x.dtype} ScaledArray (data {data}, scale {scale}, block_shape {x.block_shape})"
+    if isinstance(x, Function) or is_function(x):
+        return "a function"
+    return f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else f"a Python {type(x).__name__}"
+
+
+def _load(leaf: Any, target: Any) -> Any:
+    if isinstance(leaf, ScaledArray):
+        # The file's structure, because `filled` is a fact about its data.
+        return jax.tree.structure(leaf).unflatten(map(_load, jax.tree.leaves(leaf), jax.tree.leaves(target)))
+    if not isinstance(leaf, Pending):
+        return target if isinstance(leaf, Function) else leaf
+    sharding = _sharding(target)
+    if isinstance(target, np.ndarray):
+        return leaf.load(kind="numpy")
+    return leaf.load(sharding, "jax" if sharding or isinstance(target, jax.Array) else None)
+
+
+def _sharding(target: Any) -> Sharding | None:
+    """Where `target` lies, or None if JAX is free to move it."""
+    if isinstance(target, jax.core.Tracer):
+        raise TypeError("`like` holds a traced array. Call load outside jit, grad and scalify.")
+    if isinstance(target, jax.Array) and not target.committed:
+        return None
+    sharding = getattr(target, "sharding", None)
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
+        return sharding
+    mesh = jax.sharding.get_mesh()
+    if not mesh.empty and mesh.shape == sharding.mesh.shape:
+        return NamedSharding(mesh, sharding.spec)
+    if any(sharding.spec):
+        raise ValueError(f"`like` is sharded over {sharding.mesh}, which has no devices. Call load under jax.set_mesh.")
+    return None
