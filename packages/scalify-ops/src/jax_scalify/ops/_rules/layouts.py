@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scalify.extend import Op
+from jax_scalify.extend import Op, Value
 from jax_scalify.extend import blocks as geometry
 
 Dims = tuple[int, ...]
@@ -136,8 +136,56 @@ def pad(op: Op, shape: Dims, blocks: Dims, index: int) -> Moved:
     new = tuple(
         b if b < 0 else 1 if inner else math.gcd(b, low) for b, (low, _, inner) in zip(blocks, config, strict=True)
     )
+    if all(b < 0 for b in blocks):
+        new = _placed(shape, blocks, op.shape())
+        return new, lambda scale: jnp.broadcast_to(scale, geometry.grid(new, op.shape()))
     untouched = all(b < 0 or not any(padding) for b, padding in zip(blocks, config, strict=True))
     return new, (lambda scale: scale) if untouched else None
+
+
+def _placed(shape: Dims, blocks: Dims, target: Dims) -> Dims:
+    """The blocks for an array that is put into a larger one. A row that was picked out alone stays a block."""
+    if any(b > 0 for b in blocks):
+        return blocks
+    return tuple(1 if n == 1 < length else -1 for n, length in zip(shape, target, strict=True))
+
+
+def joined(op: Op) -> Dims | None:
+    """The blocks of a result that takes entries from several operands. Their scales are measured anew."""
+    rank = len(op.shape())
+    if op.name == "stack":
+        inner, axis = geometry.common(x.blocks for x in op.tracked), op.params["axis"]
+        return inner and (*inner[:axis], 1, *inner[axis:])
+    if op.name.startswith("scatter") or op.name == "dynamic_update_slice":
+        return _updated(op)
+    common = geometry.common(x.blocks for x in op.tracked if len(x.shape) == rank)
+    if common is None or op.name != "concatenate":
+        return common
+    # No block may straddle two operands.
+    axis = op.params["dimension"]
+    lengths = [aval.shape[axis] for aval in op.in_avals]
+    size = math.gcd(max(common[axis], 0), *lengths[:-1], 0 if common[axis] > 0 else lengths[-1])
+    return (*common[:axis], size or -1, *common[axis + 1 :])
+
+
+def _updated(op: Op) -> Dims | None:
+    scatters = op.name != "dynamic_update_slice"
+    old, new = op.operands[0], op.operands[2 if scatters else 1]
+    own = old.blocks if isinstance(old, Value) else None
+    if not isinstance(new, Value) or new.blocks is None:
+        return own
+    shape, blocks = new.shape, new.blocks
+    if scatters:
+        numbers = op.params["dimension_numbers"]
+        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        kept = (axis for axis in range(len(op.shape())) if axis not in dropped)
+        window = dict(zip(kept, numbers.update_window_dims, strict=True))
+        varies = any(b > 0 for axis, b in enumerate(new.blocks) if axis not in numbers.update_window_dims)
+        indexed = (*numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims) if varies else ()
+        axes = range(len(op.shape()))
+        shape = tuple(new.shape[window[axis]] if axis in window else 1 for axis in axes)
+        blocks = tuple(1 if axis in indexed else new.blocks[window[axis]] if axis in window else -1 for axis in axes)
+    return geometry.common([own, _placed(shape, blocks, op.shape())])
 
 
 def reshape(op: Op, shape: Dims, blocks: Dims, index: int) -> Moved:
