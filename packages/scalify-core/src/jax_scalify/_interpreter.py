@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from ._config import current_config
 from ._constants import Constants
 from ._op import Op, Rule, fallback
 from ._plugin_rules import run_plugin_rule
+from ._probes import observing
+from ._probing import Prober
 from ._registry import contributions
 from ._residuals import only_backward_reads, read_residuals
 from ._value import Cell, Value
-from ._walk import current_site, reaches, rebind, walk
+from ._walk import current_site, producers, reaches, rebind, walk
 
 # These give a tracked result from plain operands.
 SOURCES = frozenset({"from_parts", "set_scaling"})
@@ -35,21 +37,30 @@ class Interpreter:
         self._rules = contributions("scalify_rules")
         self._reported: set[str] = set()
         self._jaxprs: list[Any] = []
+        self._prober = Prober(self) if observing.value else None
 
     def run(self, jaxpr: Any, args: Sequence[Any], consts: Sequence[Any] | None = None) -> list[Any]:
         """Evaluate `jaxpr` on tracked and plain values."""
         self._jaxprs.append(jaxpr)
         try:
-            return walk(jaxpr, args, self.apply, consts)
+            return walk(jaxpr, args, self._prober or self.apply, consts)
         finally:
             self._jaxprs.pop()
+
+    def producer(self, atom: Any) -> JaxprEqn | None:
+        """The equation that computes `atom` in the jaxpr that is running, if one does."""
+        return producers(self._jaxprs[-1]).get(atom) if isinstance(atom, Var) else None
 
     def is_residual(self, var: Any) -> bool:
         """Whether `var`, of the jaxpr that is running, is read by the backward pass alone."""
         return only_backward_reads(self._jaxprs[-1], var)
 
+    def needs_rule(self, eqn: JaxprEqn, operands: list[Any]) -> bool:
+        """Whether `eqn` reads or makes a tracked value. Any other is left as it is."""
+        return any(isinstance(x, Value | Cell) for x in operands) or reaches(eqn, _SOURCES_AND_REFS)
+
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if not any(isinstance(x, Value | Cell) for x in operands) and not reaches(eqn, _SOURCES_AND_REFS):
+        if not self.needs_rule(eqn, operands):
             results = rebind(eqn, operands)
             self.constants.note(eqn, operands, results)
             return results

@@ -4,7 +4,7 @@ A probe has no result, so it cannot change what the program computes.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -69,6 +69,8 @@ def note_rounding(x: Any, data: Any, scale: Any = None) -> Any:
     return data
 
 
-def unobserved() -> contextlib.AbstractContextManager[Any]:
-    """A block whose operations are bookkeeping, and get no rows in `jsa.ops.report`."""
-    return jax.named_scope(HIDDEN) if observing.value else contextlib.nullcontext()
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A block or function whose operations are bookkeeping, and get no rows in `jsa.ops.report`."""
+    with jax.named_scope(HIDDEN) if observing.value else contextlib.nullcontext():
+        yield

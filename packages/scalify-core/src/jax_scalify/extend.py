@@ -1,5 +1,6 @@
 """For authors of plugins: what rules, formats and transforms are built from. See docs/plugins.md."""
 
+from . import _agreement as shards
 from . import _blocks as blocks
 from ._array import assemble, is_filled
 from ._config import current_config, inside_scalify
@@ -7,7 +8,9 @@ from ._dtypes import storage_dtype
 from ._hooks import Format
 from ._lazy import Lazy, derive
 from ._leafwise import leafwise
+from ._modules import keeping_updates
 from ._narrowing import fill, fit, float_scale, peak
+from ._observe import Observation, observe
 from ._op import Op, Rule, fallback
 from ._plugin_rules import adopt, near_unit
 from ._pow2 import pow2_round
@@ -24,6 +27,7 @@ __all__ = [
     "Format",
     "Lazy",
     "Limit",
+    "Observation",
     "Op",
     "Rule",
     "Site",
@@ -43,15 +47,18 @@ __all__ = [
     "float_scale",
     "inside_scalify",
     "is_filled",
+    "keeping_updates",
     "leafwise",
     "near_unit",
     "note_rounding",
+    "observe",
     "peak",
     "pow2_round",
     "rebind",
     "result_storage",
     "round_mantissa",
     "scaled_like",
+    "shards",
     "storage_dtype",
     "trace",
     "unobserved",

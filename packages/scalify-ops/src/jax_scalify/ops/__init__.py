@@ -3,9 +3,11 @@
 from jax_scalify.lax import get_data_scale, rebalance, set_scaling, stop_scaling
 
 from . import families
+from ._axis_scaler import AxisScaler
 from ._casting import cast_on_backward, cast_on_forward, reduce_precision_on_backward, reduce_precision_on_forward
 from ._custom_scale import custom_scale
 from ._debugging import debug_print, debug_print_grad
+from ._report import Report, report
 from ._rescaling import (
     dynamic_rescale_l1,
     dynamic_rescale_l1_grad,
@@ -16,6 +18,8 @@ from ._rescaling import (
 )
 
 __all__ = [
+    "AxisScaler",
+    "Report",
     "cast_on_backward",
     "cast_on_forward",
     "custom_scale",
@@ -32,6 +36,7 @@ __all__ = [
     "rebalance",
     "reduce_precision_on_backward",
     "reduce_precision_on_forward",
+    "report",
     "set_scaling",
     "stop_scaling",
 ]

@@ -1,0 +1,60 @@
+"""What the interpreter does in place of `apply` while it is observed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from . import _blocks
+from ._dtypes import is_array
+from ._narrowing import float_scale
+from ._op import fallback
+from ._probes import HIDDEN, SHOWN, probe_p
+from ._registry import contributions
+from ._value import Value
+
+if TYPE_CHECKING:
+    from ._interpreter import Interpreter
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is a float or complex number, or an array of them."""
+    return isinstance(x, float) or (is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.inexact)))
+
+
+class Prober:
+    """Hides what a rule stages from the observer, and puts a probe on the rule's results instead."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter, self._count = interpreter, 0
+
+    def __call__(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        self._count += 1
+        if not self._interpreter.needs_rule(eqn, operands):
+            with jax.named_scope(SHOWN):
+                return self._interpreter.apply(eqn, operands)
+        before = self._count
+        with jax.named_scope(HIDDEN):
+            results = self._interpreter.apply(eqn, operands)
+            if self._count == before:  # else it is a call or a loop, whose body has the probes
+                _probe(eqn.primitive.name, operands, results)
+        return results
+
+
+def _probe(name: str, operands: list[Any], results: list[Any]) -> None:
+    found = contributions("scalify_rules").get(name)
+    taken = "no rule" if found is None else "on purpose" if found.value is fallback else None
+    inputs = [x for x in (x.held if isinstance(x, Value) else x for x in operands) if is_inexact(x)]
+    for index, y in enumerate(results):
+        data, scale = y.held if isinstance(y, Value) else y, np.float32(1)
+        if isinstance(y, Value) and y.packed is not None:
+            scale = _blocks.spread(float_scale(y.packed), y.packed.block_shape, y.shape)  # type: ignore[assignment]
+        if isinstance(y, Value) or is_inexact(y) or (taken and is_array(y)):
+            unrounded = isinstance(y, Value) and y.packed is None
+            probe_p.bind(
+                data, scale, *inputs, kind="operation", name=name, index=index, fallback=taken, unrounded=unrounded
+            )

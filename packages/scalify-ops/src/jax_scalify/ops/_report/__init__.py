@@ -1,0 +1,38 @@
+"""`report`: the numerics of each operation of a function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax_scalify.extend import observe
+
+from .recorder import Recorder
+from .result import Report
+
+__all__ = ["Report", "report"]
+
+
+def report(fun: Callable[..., Any], *, compare: bool = False) -> Callable[..., Report]:
+    """Make `fun` return a `Report` on every float array that it computes.
+
+    `fun` is plain or scaled, and may use `jit`, `grad`, `vmap`, loops and `autocast`. It runs once, an
+    operation at a time, and the statistics of large arrays are reduced on their device.
+
+    Args:
+      fun: any function that JAX can trace.
+      compare: whether to compare each operation with a float32 run, to show where error enters.
+
+    Example:
+      >>> found = report(lambda x: jnp.exp(x).sum())(jnp.array([1, 12], jnp.float16))
+      >>> found.first.name, found.first.overflow
+      ('exp', 0.5)
+    """
+    if not callable(fun):
+        raise TypeError(f"report takes a function, got {fun!r}. Call it as report(fun)(*args).")
+
+    @functools.wraps(fun, updated=())
+    def reported(*args: Any, **kwargs: Any) -> Report:
+        recorder = Recorder(compare)
+        return recorder.finish(*observe(fun, args, kwargs, recorder, compare=compare))
+
+    return reported

@@ -1,0 +1,47 @@
+"""A report as HTML, with its histograms as inline SVG. It needs no plotting library and runs no script."""
+
+from collections.abc import Sequence
+from html import escape
+
+from . import histograms, text
+from .rows import Row
+
+_WIDTH, _HEIGHT = 240, 26
+
+
+def fragment(headline: str, rows: Sequence[Row], notes: Sequence[str]) -> str:
+    header, *cells = text.table(rows)
+    lines = [f"<tr>{_cells('th', header)}<th>exponents against the format's range</th></tr>"]
+    lines += [f"<tr>{_cells('td', own)}<td>{_svg(row)}</td></tr>" for row, own in zip(rows, cells, strict=True)]
+    paragraphs = "".join(f"<p>{escape(note)}</p>" for note in (histograms.LEGEND, *notes))
+    body = "\n".join(lines)
+    return (
+        f'<div><p><b>{escape(headline)}</b></p>\n<table style="border-spacing:0">\n{body}\n</table>\n{paragraphs}</div>'
+    )
+
+
+def document(body: str) -> str:
+    head = '<meta charset="utf-8"><title>Scalify report</title>'
+    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body style="font:14px sans-serif">{body}</body></html>\n'
+
+
+def _cells(tag: str, cells: list[str]) -> str:
+    sides = ["left" if i < text.TEXT_COLUMNS else "right" for i in range(len(cells))]
+    return "".join(
+        f'<{tag} style="text-align:{side};padding:2px 8px">{escape(cell)}</{tag}>'
+        for side, cell in zip(sides, cells, strict=True)
+    )
+
+
+def _svg(row: Row) -> str:
+    drawing = histograms.layout(row)
+    step = _WIDTH / (drawing.high - drawing.low)
+
+    def box(start: float, end: float, height: float, colour: str) -> str:
+        x, width, top = (start - drawing.low) * step, (end - start) * step, _HEIGHT * (1 - height)
+        return f'<rect x="{x:.1f}" y="{top:.1f}" width="{width:.1f}" height="{_HEIGHT - top:.1f}" fill="{colour}"/>'
+
+    boxes = [box(start, end, 1, colour) for start, end, colour in drawing.bands]
+    boxes += [box(exponent, exponent + 1, height, colour) for exponent, height, colour in drawing.bars]
+    title = f"<title>2^{drawing.low} to 2^{drawing.high}</title>"
+    return f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img">{title}{"".join(boxes)}</svg>'

@@ -1,0 +1,62 @@
+"""What a report says, as data."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Row:
+    """One array of the program. In a loop, it sums up all the passes.
+
+    Attributes:
+      name: the primitive that computed it, "cast" for a rounding, or the path of an argument.
+      scope: the enclosing `jax.named_scope`s, joined by "/".
+      source: the user's `file:line`; empty for an argument.
+      backward: whether it belongs to a backward pass.
+      dtype: how it is stored. What `scalify` never stores stays float32.
+      scale: its scale, or the largest of its scales; 1 for a plain array.
+      rms: the root mean square of its finite values.
+      largest: its largest finite magnitude.
+      overflow: the share of its entries that became too large for the format here.
+      underflow: the share that were not zero, and were rounded to zero.
+      saturated: the share that were held at the format's largest number.
+      subnormal: the share that are stored with less than the format's full precision.
+      nonfinite: the share that are NaN or infinite, for whatever reason.
+      passes: how many times it was computed.
+      fallback: "no rule" or "on purpose" if the operation took the fallback, else None.
+      error: with `compare`, its RMS distance from the float32 run, relative to that run's RMS.
+      added_error: by how much `error` exceeds the largest among its operands.
+      histogram: for each exponent `e`, how many entries of `|value / scale|` lay in `[2**e, 2**(e + 1))`
+        before they were rounded.
+    """
+
+    name: str
+    scope: str
+    source: str
+    backward: bool
+    shape: tuple[int, ...]
+    dtype: str
+    scale: float
+    rms: float
+    largest: float
+    overflow: float
+    underflow: float
+    saturated: float
+    subnormal: float
+    nonfinite: float
+    passes: int
+    fallback: str | None
+    error: float | None
+    added_error: float | None
+    histogram: dict[int, int] = field(repr=False, hash=False)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A pass over an array to find its largest magnitude. `name` is the operation that computed the array."""
+
+    name: str
+    scope: str
+    source: str
+    backward: bool
+    shape: tuple[int, ...]
+    passes: int

@@ -1,0 +1,74 @@
+"""A report as a table of text."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from .rows import Measurement, Row
+
+TEXT_COLUMNS = 4  # the others hold numbers
+_LISTED = 5
+
+
+def label(row: Row | Measurement) -> str:
+    return row.name + (" (backward)" if row.backward else "")
+
+
+def line(row: Row | Measurement) -> str:
+    return os.path.basename(row.source)
+
+
+def table(rows: Sequence[Row]) -> list[list[str]]:
+    """The header and the cells."""
+    compared = any(row.error is not None for row in rows)
+    header = ["operation", "scope", "source", "dtype", "scale", "rms", "largest"]
+    header += ["overflow", "underflow", "saturated", "non-finite"] + ["error", "added"] * compared
+    return [header, *map(_cells, rows)]
+
+
+def _cells(row: Row) -> list[str]:
+    name = label(row) + (f" x{row.passes}" if row.passes > 1 else "")
+    cells = [name, row.scope, line(row), row.dtype, _scale(row.scale), f"{row.rms:.3g}", f"{row.largest:.3g}"]
+    cells += map(_share, (row.overflow, row.underflow, row.saturated, row.nonfinite))
+    return cells + [f"{error:.1e}" if error else "0" for error in (row.error, row.added_error) if error is not None]
+
+
+def _scale(scale: float) -> str:
+    mantissa, exponent = math.frexp(scale)
+    return f"2^{exponent - 1}" if mantissa == 0.5 and scale != 1 else f"{scale:.3g}"
+
+
+def _share(share: float) -> str:
+    return "0" if not share else "<0.1%" if share < 0.001 else f"{share:.1%}"
+
+
+def aligned(cells: list[list[str]]) -> list[str]:
+    cells = [[" ".join(cell.split()) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    justify = [str.ljust if i < TEXT_COLUMNS else str.rjust for i in range(len(widths))]
+    return ["  ".join(f(cell, width) for f, cell, width in zip(justify, row, widths, strict=True)) for row in cells]
+
+
+def footnotes(rows: Sequence[Row], measurements: Sequence[Measurement], complete: bool) -> list[str]:
+    """One line each on fallbacks, on measurements, and on where most error enters."""
+    limit = None if complete else _LISTED
+    fallbacks = (f"{_place(row)} ({row.fallback})" for row in rows if row.fallback)
+    lines = [_listing("Fallbacks", fallbacks, limit), _listing("Measurements", map(_place, measurements), limit)]
+    worst = max(rows, key=lambda row: row.added_error or 0.0, default=None)
+    if worst is not None and worst.added_error:
+        lines.append(f"Most error against float32 enters at {_place(worst)}: {worst.added_error:.1e}.")
+    return lines
+
+
+def _place(row: Row | Measurement) -> str:
+    return f"{label(row)} at {line(row)}" if row.source else label(row)
+
+
+def _listing(title: str, places: Iterable[str], limit: int | None) -> str:
+    counts = Counter(places)
+    if not counts:
+        return f"{title}: none."
+    items = [place + (f" x{count}" if count > 1 else "") for place, count in counts.most_common(limit)]
+    more = f", and {len(counts) - len(items)} more places" if len(items) < len(counts) else ""
+    return f"{title} ({counts.total()}): {', '.join(items)}{more}."
