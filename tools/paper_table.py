@@ -120,7 +120,7 @@ def pair_loss(corpus: Corpus) -> float:
 
 def table(by_row: list[list[dict[str, Any]]]) -> str:
     lines = [
-        "| Matmuls | Weights | Gradients | Moments | Held-out loss | Lowest to highest | Against FP32 | Bytes a parameter |",
+        "| Matmuls | Weights | Gradients | Moments | Held-out loss | Range | Against FP32 | Bytes a parameter |",
         "|" + " --- |" * 8,
     ]
     reference = statistics.fmean(run["loss"] for run in by_row[0])

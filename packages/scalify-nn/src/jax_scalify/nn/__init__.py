@@ -1,28 +1,43 @@
-"""Neural network layers, as plain pytrees that need no framework.
+"""Neural network layers, narrow optimizer state and checkpoints.
 
-A layer is a frozen dataclass whose leaves are its float arrays. `Layer.init(key, ...)` draws new weights, and the
-constructor takes weights that you already have.
+A layer is a frozen dataclass whose leaves are its float arrays, and needs no framework. `Layer.init(key, ...)` draws
+new weights, and the constructor takes weights that you already have.
 """
 
+from jax_scalify.nn._activations import gelu, relu, sigmoid, silu, softmax, tanh
 from jax_scalify.nn._attention import MultiHeadAttention
+from jax_scalify.nn._cache import KVCache
 from jax_scalify.nn._checkpoint import load, save
+from jax_scalify.nn._conv import Conv
+from jax_scalify.nn._dropout import Dropout
 from jax_scalify.nn._linear import Embedding, Linear
 from jax_scalify.nn._loss import cross_entropy
-from jax_scalify.nn._mlp import MLP
-from jax_scalify.nn._norm import LayerNorm
+from jax_scalify.nn._mlp import MLP, GatedMLP
+from jax_scalify.nn._norm import LayerNorm, RMSNorm
 from jax_scalify.nn._optimizer.wrapper import apply_updates, scaled_optimizer
 from jax_scalify.nn._transformer import TransformerBlock
 
 __all__ = [
     "MLP",
+    "Conv",
+    "Dropout",
     "Embedding",
+    "GatedMLP",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "MultiHeadAttention",
+    "RMSNorm",
     "TransformerBlock",
     "apply_updates",
     "cross_entropy",
+    "gelu",
     "load",
+    "relu",
     "save",
     "scaled_optimizer",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "tanh",
 ]

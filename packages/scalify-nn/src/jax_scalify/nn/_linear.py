@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_scalify.nn._checks import as_indices, check_features, check_sizes
+from jax_scalify.nn._scaled import takes_scaled
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +31,7 @@ class Linear:
         weight = jax.random.normal(key, (in_features, out_features), jnp.float32) * float(in_features) ** -0.5
         return cls(weight, jnp.zeros(out_features, jnp.float32) if use_bias else None)
 
+    @takes_scaled
     def __call__(self, x: jax.Array) -> jax.Array:
         check_features(self, x, self.weight.shape[0])
         y = x @ self.weight
@@ -53,5 +55,6 @@ class Embedding:
         check_sizes(num_embeddings=num_embeddings, features=features)
         return cls(jax.random.normal(key, (num_embeddings, features), jnp.float32) * float(features) ** -0.5)
 
+    @takes_scaled
     def __call__(self, ids: ArrayLike) -> jax.Array:
         return jnp.take(self.weight, as_indices("Embedding ids", ids, self.weight.shape[0]), axis=0, mode="fill")

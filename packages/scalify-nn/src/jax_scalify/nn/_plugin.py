@@ -5,26 +5,22 @@ from typing import Any
 
 import jax_scalify as jsa
 from jax_scalify import nn
+from jax_scalify.nn import _limits
 from jax_scalify.nn._optimizer import rounding
 from jax_scalify.nn._train import command
 
 
 @jsa.hookimpl
 def scalify_rules() -> dict[Any, jsa.extend.Rule]:
-    return {**rounding.RULES}
+    return {**_limits.RULES, **rounding.RULES}
 
 
 @jsa.hookimpl
 def scalify_layers() -> dict[str, Callable[..., Any]]:
-    return {
-        "Embedding": nn.Embedding,
-        "LayerNorm": nn.LayerNorm,
-        "Linear": nn.Linear,
-        "MLP": nn.MLP,
-        "MultiHeadAttention": nn.MultiHeadAttention,
-        "TransformerBlock": nn.TransformerBlock,
-        "cross_entropy": nn.cross_entropy,
-    }
+    layers = [nn.Linear, nn.Conv, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.MLP, nn.GatedMLP]
+    functions = [nn.relu, nn.gelu, nn.silu, nn.sigmoid, nn.tanh, nn.softmax, nn.cross_entropy]
+    every: list[Any] = [*layers, nn.MultiHeadAttention, nn.TransformerBlock, *functions]
+    return {layer.__name__: layer for layer in every}
 
 
 @jsa.hookimpl
