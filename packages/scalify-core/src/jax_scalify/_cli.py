@@ -5,11 +5,14 @@ import inspect
 import sys
 from importlib import metadata
 
+from . import _commands
 from ._registry import contributions
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["plugins"]:  # it prints the problems itself, and must work whatever they are
+        return _commands.plugins(argv[1:])
     commands = {name: found.value for name, found in sorted(contributions("scalify_commands").items())}
     if argv and argv[0] in commands:
         return commands[argv[0]](argv[1:]) or 0
@@ -20,7 +23,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, command in commands.items():
         subparsers.add_parser(name, help=(inspect.getdoc(command) or "").partition("\n")[0])
     if argv and not argv[0].startswith("-"):
-        installed = ", ".join(commands) or "none"
+        installed = ", ".join(commands)
         parser.error(
             f"unknown command {argv[0]!r} (installed: {installed}). Commands come from plugins: train is in scalify-nn."
         )

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ._array import ScaledArray
 
 GROUP = "scalify"
+# Raised when a hook's meaning changes. A plugin states the one it was written for as `SCALIFY_HOOK_VERSION`.
+HOOK_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker(GROUP)
 _hookspec = pluggy.HookspecMarker(GROUP)
@@ -27,8 +29,8 @@ class Hooks:
     """What a plugin may implement, each as a function marked `@jsa.hookimpl`."""
 
     @_hookspec
-    def scalify_rules(self) -> Mapping[Primitive | str, Callable[..., Any]]:
-        """Scale rules by primitive or its name. A rule is `rule(*operands, **params)`."""
+    def scalify_rules(self) -> Mapping[Primitive | str, Any]:
+        """Scale rules by primitive or its name. A rule is `rule(*operands, **params)`, or comes from a family."""
         raise NotImplementedError
 
     @_hookspec

@@ -6,10 +6,11 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from ._compat import is_partial_sum
 from ._config import current_config
 from ._constants import Constants
-from ._op import Op, Rule, fallback
-from ._plugin_rules import run_plugin_rule
+from ._op import Op, fallback
+from ._plugin_rules import run_rule
 from ._probes import observing
 from ._probing import Prober
 from ._registry import contributions
@@ -64,15 +65,15 @@ class Interpreter:
             results = rebind(eqn, operands)
             self.constants.note(eqn, operands, results)
             return results
+        if any(is_partial_sum(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+            # JAX can neither measure nor scale these.
+            return fallback.apply(Op(self, eqn, operands))
         op = Op(self, eqn, read_residuals(eqn, operands))
         found = self._rules.get(op.name)
         if found is None:
             self._report_missing(op.name)
-        rule = fallback if found is None else found.value
-        if found is not None and not isinstance(rule, Rule):
-            return run_plugin_rule(op, rule, found.plugin)
-        results = rule.apply(op, *op.operands)
-        return results if isinstance(results, list) else [results]
+            return run_rule(op, fallback, "core")
+        return run_rule(op, found.value, found.plugin)
 
     def _report_missing(self, name: str) -> None:
         if self.config.on_missing_rule == "ignore":

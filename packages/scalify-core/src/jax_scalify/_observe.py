@@ -26,9 +26,10 @@ from ._walk import Site, current_site
 _CORE = os.path.dirname(__file__) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
 # These round nothing, so they need not be computed again in float32.
-_MOVES = frozenset(
-    ["broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "reshape", "rev", "select_n", "slice", "split", "squeeze", "stop_gradient", "transpose"]
-)
+_MOVES = """
+    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split
+    squeeze stop_gradient transpose
+"""
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Observation:
     backward: bool = False
     iteration: tuple[int, ...] = ()
     data: Any = None
-    scale: Any = np.float32(1)
+    scale: Any = 1.0
     exact: Any = None
     reference: Any = None
     operands: tuple[tuple[Any, frozenset[Any]], ...] = ()
@@ -151,7 +152,7 @@ class _Relay:
         self, stepper: Stepper, place: Observation, eqn: JaxprEqn, operands: list[Any], results: list[Slot]
     ) -> None:
         exacts: list[Any] = [None] * len(results)
-        if rounds(eqn) and not eqn.effects and place.name not in _MOVES:
+        if rounds(eqn) and not eqn.effects and place.name not in _MOVES.split():
             exacts = stepper.call(lambda *xs: Unrounded().apply(eqn, list(xs)), operands, lambda x: x.value)
         place = replace(place, operands=_floats(operands))
         for i, (y, exact) in enumerate(zip(results, exacts, strict=True)):
@@ -206,18 +207,8 @@ def _place(sites: list[Site], key: Hashable) -> tuple[Observation, bool]:
     site = sites[0]
     mark = next((name for name in reversed(site.scope) if name in (HIDDEN, SHOWN)), None)
     scope = tuple(name for name in site.scope if not re.fullmatch(rf"{OWN_SCOPE}\w+|jit\(.*\)", name))
-    # JAX and Scalify cache the traces of their own functions, with the traceback of their first caller.
-    calls = [i for i, each in enumerate(sites) if each.eqn.primitive.name == "jit"]  # type: ignore[union-attr]
-    callers = [i for i in calls if _is_library(_defined_in(sites[i]))]
-    called = callers[-1] if callers and callers == calls[: len(callers)] else 0
     name = site.eqn.primitive.name  # type: ignore[union-attr]
-    place = Observation("operation", key, name, _source(sites[called:]), scope, site.backward)
-    return place, mark == HIDDEN
-
-
-def _defined_in(call: Site) -> str:
-    jaxpr = call.eqn.params["jaxpr"]  # type: ignore[union-attr]
-    return (getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or "").partition(" at ")[2]
+    return Observation("operation", key, name, _source(sites), scope, site.backward), mark == HIDDEN
 
 
 def _is_library(file: str) -> bool:
@@ -225,7 +216,7 @@ def _is_library(file: str) -> bool:
 
 
 def _frames(site: Site) -> list[tuple[str, int]]:
-    traceback = site.eqn.source_info.traceback  # type: ignore[union-attr]
+    traceback = site.origin.source_info.traceback  # type: ignore[union-attr]
     return [] if traceback is None else [(frame.file_name, frame.line_num) for frame in traceback.frames]
 
 

@@ -1,4 +1,4 @@
-"""Running a rule that is written on ScaledArrays: `rule(*operands, **params)`."""
+"""Running a plugin's rule and checking its results. Most are written on ScaledArrays: `rule(*operands, **params)`."""
 
 import inspect
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from ._array import ScaledArray, assemble, is_scaled
-from ._dtypes import is_array, is_float, wide_dtype
+from ._dtypes import has_full_range, is_array, is_float, wide_dtype
 from ._lazy import Lazy
 from ._narrowing import decode, float_scale
-from ._op import Op
+from ._op import Op, Rule
 from ._pow2 import pow2_round
 from ._value import Value, wide
 from ._walk import current_site
@@ -21,14 +21,17 @@ def near_unit(x: Any) -> Any:
     """An operand as a ScaledArray with one scale and float32 data near 1, which a rule cannot overflow."""
     if not isinstance(x, Value) or not is_float(x.dtype):
         return wide(x)
-    packed = x.packed
+    packed, wanted, room = x.packed, x.expected, 2.0**7
     if packed is not None and packed._dtype is None and packed.block_shape is None:
-        return assemble(packed._data.astype(wide_dtype(x.dtype)), float_scale(packed))
+        # The scale is the user's own. Only data with float32's range can lie so far from 1 that it must give way.
+        if not has_full_range(packed._data.dtype):
+            return assemble(packed._data.astype(wide_dtype(x.dtype)), float_scale(packed))
+        wanted, room = Lazy(lambda: float_scale(packed)), 2.0**16
     largest = x.peak()
-    scale = jnp.where(largest > 0, pow2_round(largest), 1)
-    if x.expected is not None:
-        reach = largest / x.expected()
-        scale = jnp.where((reach >= 2.0**-7) & (reach <= 2.0**7), x.expected(), scale)
+    scale = jnp.where(largest > 0, jnp.clip(pow2_round(largest), 2.0**-126, 2.0**126), 1)
+    if wanted is not None:
+        reach = largest / wanted()
+        scale = jnp.where((reach >= 1 / room) & (reach <= room), wanted(), scale)
     return assemble(x.wide() / scale, scale)
 
 
@@ -45,21 +48,31 @@ def named_params(rule: Callable[..., Any], operands: int, params: dict[str, Any]
 
 def adopt(op: Op, results: Any, author: str) -> list[Any]:
     """Check the plain or scaled results that `author` computed for `op`, and track them as unmeasured."""
-    results = list(results) if isinstance(results, tuple | list) else [results]
-    avals = [var.aval for var in op.eqn.outvars]
-    if len(results) != len(avals):
-        raise TypeError(f"{author} returned {len(results)} results, not {len(avals)}, at {current_site().source}.")
-    tracked = []
-    for i, (y, aval) in enumerate(zip(results, avals, strict=True)):
-        is_result = is_scaled(y) or is_array(y)
+    results = _checked(op, results, author)
+    return [_track(op, y, i) if is_scaled(y) else op.result(wide(y), i) for i, y in enumerate(results)]
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _checked(op: Op, results: Any, author: str) -> list[Any]:
+    results = _listed(results)
+    if len(results) != len(op.out_avals):
+        raise TypeError(
+            f"{author} returned {len(results)} results, not {len(op.out_avals)}, at {current_site().source}."
+        )
+    for y, aval in zip(results, op.out_avals, strict=True):
+        if not isinstance(aval, jax.core.ShapedArray):
+            continue
+        is_result = is_scaled(y) or is_array(y) or isinstance(y, Value)
         if not is_result or y.shape != aval.shape or y.dtype not in (aval.dtype, wide_dtype(aval.dtype)):
             got = f"shape {y.shape} and dtype {y.dtype}" if is_result else repr(y)
             raise TypeError(
                 f"{author} returned {got}, but the program expects shape {aval.shape} and dtype {aval.dtype}, "
                 f"at {current_site().source}."
             )
-        tracked.append(_track(op, y, i) if is_scaled(y) else op.result(wide(y), i))
-    return tracked
+    return results
 
 
 def _track(op: Op, y: ScaledArray, index: int) -> Any:
@@ -69,6 +82,16 @@ def _track(op: Op, y: ScaledArray, index: int) -> Any:
     return op.result(decode(y), index, expected=scale)
 
 
-def run_plugin_rule(op: Op, rule: Callable[..., Any], plugin: str) -> list[Any]:
-    results = rule(*map(near_unit, op.operands), **named_params(rule, len(op.operands), op.params))
-    return adopt(op, results, f"The rule for {op.name} from the plugin {plugin!r}")
+def run_rule(op: Op, rule: Any, plugin: str) -> list[Any]:
+    """Apply a rule of either kind, and check its results."""
+    author = f"The rule for {op.name} from the plugin {plugin!r}"
+    if isinstance(rule, Rule):
+        results = rule.apply(op, *op.operands)
+        # Core's own rules also pass Refs and tokens through control flow.
+        return _listed(results) if plugin == "core" else _checked(op, results, author)
+    try:
+        results = rule(*map(near_unit, op.operands), **named_params(rule, len(op.operands), op.params))
+    except Exception as error:
+        error.add_note(f"{author} raised this, at {current_site().source}.")
+        raise
+    return adopt(op, results, author)

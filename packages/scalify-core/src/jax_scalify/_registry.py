@@ -1,71 +1,171 @@
-"""Finding plugins, and what they contribute."""
+"""Who gives each rule, format, layer and command: a plugin, or a registration in the user's own code."""
 
-import importlib
+import contextlib
 import threading
 import warnings
-from dataclasses import dataclass
-from importlib import metadata
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
+import jax
 import numpy as np
-import pluggy
-from jax.extend.core import Primitive
 
-from ._hooks import GROUP, Format, Hooks
+from ._hooks import Format
+from ._plugins import HOOKS, RULES, Plugin, checked_table, load, override
+from ._plugins import primitive_name as primitive_name
+
+
+class PluginWarning(UserWarning):
+    """An installed plugin is at fault, and some or all of it is left out."""
 
 
 @dataclass(frozen=True)
 class Contribution:
+    """A rule, format, layer or command; the plugin that gives it; and the plugin whose rule it overrides."""
+
     value: Any
     plugin: str
+    replaces: str | None = None
+
+
+@dataclass(frozen=True)
+class _Ambiguous:
+    """Stands for a name that two plugins give. Neither is chosen in silence, and other names still work."""
+
+    problem: str
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(self.problem)
+
+    quantize = __call__
+
+
+@dataclass
+class Installed:
+    """The plugins, and what they have given so far."""
+
+    plugins: list[Plugin]
+    given: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    """By hook, name and plugin."""
+    conflicts: list[str] = field(default_factory=list)
+    tables: dict[str, dict[str, Contribution]] = field(default_factory=dict)
+    _warned: set[str] = field(default_factory=set)
+
+    def table(self, hook: str) -> dict[str, Contribution]:
+        """Ask each plugin for `hook`, once."""
+        with _lock:
+            if hook not in self.tables:
+                self.tables[hook] = {}  # for a hook that itself uses Scalify
+                given = self.given[hook] = {}
+                for plugin in self.plugins:
+                    for name, value in plugin.call(hook).items():
+                        given.setdefault(name, {})[plugin.name] = value
+                self.tables[hook] = {name: self._choose(hook, name, values) for name, values in given.items()}
+            return self.tables[hook]
+
+    def _choose(self, hook: str, name: str, values: dict[str, Any]) -> Contribution:
+        overriding = {plugin: value.rule for plugin, value in values.items() if isinstance(value, override)}
+        (plugin, value), *rivals = (overriding or values).items()
+        if not rivals:
+            return Contribution(value, plugin, ", ".join(other for other in values if other != plugin) or None)
+        names = " and ".join(map(repr, overriding or values))
+        problem = f"The plugins {names} both give the {hook[len('scalify_') : -1]} {name!r}. Uninstall one of them."
+        if hook == RULES:
+            remedy = "Only one may override it" if overriding else "Wrap one rule in jsa.extend.override"
+            problem = f"The plugins {names} both give a rule for {name!r}. {remedy}, or uninstall a plugin."
+        self.conflicts.append(problem)
+        return Contribution(_Ambiguous(problem), names)
+
+    def new_problems(self) -> list[str]:
+        with _lock:
+            problems = [*(problem for plugin in self.plugins for problem in plugin.problems), *self.conflicts]
+            new = [problem for problem in problems if problem not in self._warned]
+            self._warned.update(new)
+            return new
 
 
 _lock = threading.RLock()
-_managers: list[pluggy.PluginManager] = []
-_tables: dict[str, dict[str, Contribution]] = {}
+_installed: list[Installed] = []
 
 
-def primitive_name(key: Any) -> str:
-    if isinstance(key, Primitive):
-        return key.name
-    if not isinstance(key, str):
-        raise TypeError(f"A rule is keyed by a primitive or its name, such as lax.add_p or 'add', got {key!r}.")
-    return key
+def installed() -> Installed:
+    """The plugins, which are loaded on first use."""
+    if not _installed:
+        # Not under the lock: a thread that is importing a plugin may be waiting for it.
+        found = Installed(load())
+        if any(plugin.is_importing for plugin in found.plugins):
+            return found
+        with _lock:
+            _installed[:] = _installed or [found]
+    return _installed[0]
 
 
-def _manager() -> pluggy.PluginManager:
-    if not _managers:
-        manager = pluggy.PluginManager(GROUP)
-        manager.add_hookspecs(Hooks)
-        manager.register(importlib.import_module("._builtin", __package__), "core")
-        for point in sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name):
-            try:
-                manager.register(point.load(), point.name)
-            except Exception as error:
-                warnings.warn(
-                    f"The Scalify plugin {point.name!r} failed to load, and is left out: {error!r}", stacklevel=2
-                )
-        _managers.append(manager)
-    return _managers[0]
+class _Registered:
+    """Rules that the user registered, on top of earlier ones. Equal rules are equal to jit's cache."""
+
+    def __init__(self, rules: dict[str, Contribution]) -> None:
+        self.rules = rules
+        self._key = frozenset((name, id(found.value)) for name, found in rules.items())
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Registered) and self._key == other._key
+
+
+# Both are part of jit's cache key. The first is set for all threads, the second for one.
+_for_good = jax.make_user_context(_Registered({}))
+_in_block = jax.make_user_context(_Registered({}))
 
 
 def contributions(hook: str) -> dict[str, Contribution]:
-    """What the plugins return from `hook`, by name. Plugins are loaded on first use."""
-    with _lock:
-        if hook not in _tables:
-            table: dict[str, Contribution] = {}
-            for implementation in getattr(_manager().hook, hook).get_hookimpls():
-                plugin = implementation.plugin_name
-                for key, value in (implementation.function() or {}).items():
-                    name = primitive_name(key)
-                    if name in table:
-                        raise ValueError(
-                            f"The plugins {table[name].plugin!r} and {plugin!r} both give {name!r} from {hook}. "
-                            "Uninstall one of them."
-                        )
-                    table[name] = Contribution(value, plugin)
-            _tables[hook] = table
-        return _tables[hook]
+    """What is in force for `hook`, such as "scalify_layers", by name. Plugins are loaded on first use."""
+    if hook not in HOOKS:
+        raise ValueError(f"Unknown hook {hook!r}. The hooks are {', '.join(HOOKS)}.")
+    plugins = installed()
+    table = dict(plugins.table(hook))
+    ambiguous = [found.value for found in table.values() if isinstance(found.value, _Ambiguous)]
+    for problem in plugins.new_problems():
+        if hook != RULES or _Ambiguous(problem) not in ambiguous:
+            warnings.warn(problem, PluginWarning, stacklevel=2)
+    if hook != RULES:
+        return table
+    if ambiguous:
+        raise ValueError("\n".join(each.problem for each in ambiguous))
+    return table | _for_good.value.rules | _in_block.value.rules
+
+
+def _added(rules: Mapping[Any, Any], author: str, earlier: _Registered) -> _Registered:
+    current, added = contributions(RULES), {}
+    for name, rule in checked_table(RULES, rules).items():
+        before = current.get(name)
+        if before is not None and not isinstance(rule, override):
+            raise ValueError(
+                f"{before.plugin!r} and {author!r} both give a rule for {name!r}. "
+                "To replace the rule that it has, wrap yours in jsa.extend.override."
+            )
+        added[name] = Contribution(rule.rule if isinstance(rule, override) else rule, author, before and before.plugin)
+    return _Registered(earlier.rules | added)
+
+
+def register_rules(rules: Mapping[Any, Any], *, name: str = "register_rules") -> None:
+    """Add scale rules for good, on all threads, without making a package.
+
+    Args:
+      rules: `{primitive or its name: rule}`, as the hook `scalify_rules` returns.
+      name: what errors call their author.
+    """
+    installed()
+    with _lock, _in_block(_Registered({})):
+        _for_good.set_global(_added(rules, name, _for_good.value))
+
+
+@contextlib.contextmanager
+def using_rules(rules: Mapping[Any, Any], *, name: str = "using_rules") -> Iterator[None]:
+    """As `register_rules`, but within a `with` block and on this thread. A jitted function is traced anew for it."""
+    with _in_block(_added(rules, name, _in_block.value)):
+        yield
 
 
 def find_format(name: Any) -> Format | None:

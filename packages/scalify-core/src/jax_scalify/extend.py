@@ -2,9 +2,11 @@
 
 from . import _agreement as shards
 from . import _blocks as blocks
+from . import _families as families
+from . import _scales as scales
 from ._array import assemble, is_filled
 from ._config import current_config, inside_scalify
-from ._dtypes import storage_dtype
+from ._dtypes import result_storage, storage_dtype
 from ._hooks import Format
 from ._lazy import Lazy, derive
 from ._leafwise import leafwise
@@ -13,13 +15,14 @@ from ._narrowing import fill, fit, float_scale, peak
 from ._observe import Observation, observe
 from ._op import Op, Rule, fallback
 from ._plugin_rules import adopt, near_unit
+from ._plugins import override
 from ._pow2 import pow2_round
 from ._primitives import annotation, scaled_like, unscaled
 from ._probes import note_rounding, unobserved
-from ._registry import contributions
+from ._registry import PluginWarning, contributions, register_rules, using_rules
 from ._scaling_rules import at_scale
 from ._tracing import trace
-from ._value import Limit, Value, result_storage, wide
+from ._value import Limit, Value, wide
 from ._walk import Site, current_site, rebind, walk
 from ._widener import round_mantissa
 
@@ -29,6 +32,7 @@ __all__ = [
     "Limit",
     "Observation",
     "Op",
+    "PluginWarning",
     "Rule",
     "Site",
     "Value",
@@ -42,6 +46,7 @@ __all__ = [
     "current_site",
     "derive",
     "fallback",
+    "families",
     "fill",
     "fit",
     "float_scale",
@@ -52,17 +57,21 @@ __all__ = [
     "near_unit",
     "note_rounding",
     "observe",
+    "override",
     "peak",
     "pow2_round",
     "rebind",
+    "register_rules",
     "result_storage",
     "round_mantissa",
     "scaled_like",
+    "scales",
     "shards",
     "storage_dtype",
     "trace",
     "unobserved",
     "unscaled",
+    "using_rules",
     "walk",
     "wide",
 ]

@@ -14,15 +14,14 @@ def fragment(headline: str, rows: Sequence[Row], notes: Sequence[str]) -> str:
     lines = [f"<tr>{_cells('th', header)}<th>exponents against the format's range</th></tr>"]
     lines += [f"<tr>{_cells('td', own)}<td>{_svg(row)}</td></tr>" for row, own in zip(rows, cells, strict=True)]
     paragraphs = "".join(f"<p>{escape(note)}</p>" for note in (histograms.LEGEND, *notes))
-    body = "\n".join(lines)
-    return (
-        f'<div><p><b>{escape(headline)}</b></p>\n<table style="border-spacing:0">\n{body}\n</table>\n{paragraphs}</div>'
-    )
+    table = "\n".join(['<table style="border-spacing:0">', *lines, "</table>"])
+    return f"<div><p><b>{escape(headline)}</b></p>\n{table}\n{paragraphs}</div>"
 
 
 def document(body: str) -> str:
     head = '<meta charset="utf-8"><title>Scalify report</title>'
-    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body style="font:14px sans-serif">{body}</body></html>\n'
+    body = f'<body style="font:14px sans-serif">{body}</body>'
+    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n{body}</html>\n'
 
 
 def _cells(tag: str, cells: list[str]) -> str:

@@ -1,0 +1,57 @@
+"""Core's subcommands: `scalify plugins` and `scalify rules`."""
+
+import argparse
+import textwrap
+
+from ._op import Rule
+from ._plugins import HOOKS, RULES, override
+from ._registry import contributions, installed
+
+_NAMED_RULES = 12  # a plugin with more has them counted
+
+
+def plugins(argv: list[str]) -> int:
+    """List each installed plugin, with its version and what it adds."""
+    argparse.ArgumentParser(prog="scalify plugins", description=plugins.__doc__).parse_args(argv)
+    found = installed()
+    for hook in HOOKS:
+        found.table(hook)
+    for plugin in found.plugins:
+        print(f"{plugin.name}  ({plugin.package} {plugin.version})")
+        for hook in HOOKS:
+            own = {name: values[plugin.name] for name, values in found.given[hook].items() if plugin.name in values}
+            listed = ", ".join(name + " (overrides)" * isinstance(own[name], override) for name in sorted(own))
+            if hook == RULES and len(own) > _NAMED_RULES:
+                listed = f"{len(own)}, which `scalify rules` lists"
+            if own:
+                _print_item(hook.removeprefix("scalify_"), listed)
+        for problem in plugin.problems:
+            print(f"  problem: {problem}")
+    for conflict in found.conflicts:
+        print(f"conflict: {conflict}")
+    return 0
+
+
+def _print_item(title: str, text: str) -> None:
+    print(textwrap.fill(f"{title}: {text}", 100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False))
+
+
+def rules(argv: list[str]) -> int:
+    """List which plugin handles each primitive."""
+    parser = argparse.ArgumentParser(prog="scalify rules", description=rules.__doc__)
+    parser.add_argument("primitives", nargs="*", metavar="PRIMITIVE", help="only these, such as dot_general")
+    names = parser.parse_args(argv).primitives
+    try:
+        table = contributions(RULES)
+    except ValueError as conflict:
+        parser.exit(1, f"scalify rules: {conflict}\n")
+    lines = [("primitive", "plugin", "rule")]
+    for name in names or sorted(table):
+        if (found := table.get(name)) is None:
+            lines.append((name, "-", "no rule: takes the fallback"))
+            continue
+        what = found.value.description if isinstance(found.value, Rule) else getattr(found.value, "__name__", "")
+        lines.append((name, found.plugin, what + (f" (overrides {found.replaces})" if found.replaces else "")))
+    first, second = (max(len(line[i]) for line in lines) for i in (0, 1))
+    print("\n".join(f"{name:{first}}  {plugin:{second}}  {what}" for name, plugin, what in lines))
+    return 0

@@ -1,0 +1,107 @@
+"""For the tests of plugins: check a scale rule against plain JAX."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
+
+from ._array import ScaledArray, is_scaled
+from ._config import current_config
+from ._construct import quantize
+from ._dtypes import is_float_array
+from ._transform import scalify
+
+__all__ = ["check_rule"]
+
+_MAGNITUDES = (1.0, 2.0**-5, 2.0**5, 2.0**-21, 2.0**21)
+# Results outside these are past what float32 itself can tell.
+_TINY, _HUGE = 2.0**-100, 2.0**120
+
+
+def check_rule(
+    fun: Callable[..., Any] | Primitive,
+    *args: Any,
+    magnitudes: Sequence[float] = _MAGNITUDES,
+    dtypes: Sequence[DTypeLike] = (jnp.float16, jnp.float32),
+    rtol: float | None = None,
+    **params: Any,
+) -> None:
+    """Raise AssertionError unless `scalify(fun)` gives what `fun` gives in float32, whatever the scales.
+
+    The float arrays in `args` are multiplied by each magnitude, all together and one at a time, and
+    stored in each dtype. A primitive without a rule raises NotImplementedError.
+
+    Args:
+      fun: a primitive, or a function that uses one.
+      args: typical arguments, with values near 1.
+      magnitudes: the positive factors to try.
+      dtypes: the storage dtypes to try.
+      rtol: the largest error relative to the norm of a result; by default 4 epsilons of the dtype, or 1e-5.
+      params: passed on to `fun`, as the primitive's parameters.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    floats = [i for i, x in enumerate(leaves) if is_float_array(x)]
+    if not floats:
+        raise TypeError(f"check_rule needs a float array among the arguments, to scale it, got {args!r}.")
+    if not all(0 < magnitude < np.inf for magnitude in magnitudes):
+        raise ValueError(f"The magnitudes must be finite and positive, got {magnitudes}.")
+    name = fun.name if isinstance(fun, Primitive) else getattr(fun, "__name__", repr(fun))
+
+    def call(*arrays: Any) -> list[Any]:
+        replaced = dict(zip(floats, arrays, strict=True))
+        new_args = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+        return jax.tree.leaves((fun.bind if isinstance(fun, Primitive) else fun)(*new_args, **params))
+
+    plain, scaled, compared = jax.jit(call), jax.jit(scalify(call)), 0
+    for dtype in dtypes:
+        tolerance = max(4 * float(jnp.finfo(dtype).eps), 1e-5) if rtol is None else rtol
+        for factors in _factors(magnitudes, len(floats)):
+            for how, store in (("quantized to", _quantized), ("with the factors as scales, in", _at_scale)):
+                inputs = [store(leaves[i], factor, dtype) for i, factor in zip(floats, factors, strict=True)]
+                expected = plain(*(x.to_array(jnp.float32) for x in inputs))
+                with replace(current_config(), on_missing_rule="raise"):
+                    actual = scaled(*inputs)
+                case = f"{name} on arguments times {factors}, {how} {np.dtype(dtype)}"
+                compared += sum(map(partial(_compare, tolerance, case), actual, expected))
+    if not compared:
+        raise AssertionError(f"No result of {name} could be compared: none was finite and within float32's range.")
+
+
+def _factors(magnitudes: Sequence[float], count: int) -> Iterator[tuple[float, ...]]:
+    for magnitude in magnitudes:
+        yield (magnitude,) * count
+        if count > 1 and magnitude != 1:
+            yield from (tuple(magnitude if i == j else 1.0 for j in range(count)) for i in range(count))
+
+
+def _quantized(x: Any, factor: float, dtype: DTypeLike) -> ScaledArray:
+    return quantize(np.asarray(x, np.float32) * np.float32(factor), dtype)
+
+
+def _at_scale(x: Any, factor: float, dtype: DTypeLike) -> ScaledArray:
+    return ScaledArray(jnp.asarray(x, dtype), np.float32(factor))
+
+
+def _compare(tolerance: float, case: str, actual: Any, expected: Any) -> bool:
+    """Whether the two could be compared. Raises if they differ."""
+    got, want = np.asarray(actual.to_array(jnp.float32) if is_scaled(actual) else actual), np.asarray(expected)
+    if not jnp.issubdtype(want.dtype, jnp.inexact):
+        np.testing.assert_array_equal(got, want, err_msg=case)
+        return True
+    got, want, finite = got.astype(np.complex128), want.astype(np.complex128), np.isfinite(want)
+    size = np.linalg.norm(want[finite])
+    if not finite.any() or size > _HUGE or 0 < size < _TINY:
+        return False
+    error = np.linalg.norm(got[finite] - want[finite]) / max(size, _TINY)
+    if not error <= tolerance:
+        raise AssertionError(f"{case}: the relative error against plain JAX is {error:.2e}, above {tolerance:.2e}.")
+    # A rule may keep finite what overflows in float32, but what has no value has none under any scale.
+    if not np.isinf(want).any() and not np.isnan(got[~finite]).all():
+        raise AssertionError(f"{case}: plain JAX gives NaN where the rule does not.")
+    return True
