@@ -136,3 +136,10 @@ def test_storage_that_is_no_float_is_refused(dtype):
 def test_a_scale_zeroed_by_jax_tree_map_is_not_read():
     with pytest.raises(ValueError, match=r"jsa\.tree\.map"):
         np.asarray(jax.tree.map(jnp.zeros_like, half(jnp.ones(2))))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e4m3fn])
+def test_a_python_number_is_not_rounded_to_the_narrow_dtype(dtype):
+    x = jsa.scaled_array([1, 2], 1.0, dtype)
+    assert error([x * 1e-9, 1e6 + x, x / 1024], [value(x) * 1e-9, 1e6 + value(x), value(x) / 1024]) < 1e-3
+    assert ((x * 1e-9).dtype, (x * 4).scale) == (jnp.float16, 4)

@@ -142,3 +142,12 @@ def test_a_ref_from_outside_gets_the_values():
         ref = jax.new_ref(jnp.zeros_like(X))
         call(ref, half(X * 1e9))
         assert error(ref[...], X * X * 1e18) < 2e-3
+
+
+def test_no_tracer_leaks_from_a_body():
+    def loss(w):
+        step = jax.checkpoint(lambda c, _: (lax.cond(c[0, 0] > 0, jnp.sin, jnp.cos, c @ w), c))
+        return lax.scan(step, X, length=2)[1].var()
+
+    with jax.checking_leaks():
+        assert error(run(jax.grad(loss), half(W)), jax.grad(loss)(W)) < 3e-3

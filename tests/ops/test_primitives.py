@@ -107,3 +107,8 @@ def test_a_primitive_that_gains_a_parameter_keeps_its_rule():
     square.def_abstract_eval(lambda x, *, offset: x)
     y = jsa.scalify(lambda x: square.bind(x, offset=1.0))(seen_as_half([4, 8], 4))
     assert (value(y).tolist(), y.scale) == ([17, 65], 16)
+
+
+def test_functions_of_the_bits_beyond_float16s_range():
+    fn = jsa.scalify(lambda x: (*jnp.frexp(x), jnp.ldexp(x, 3), jnp.nextafter(x, 2 * x)))
+    assert [value(y).item() for y in fn(seen_as_half([2.0**20], 2.0**20))] == [0.5, 21, 2**23, 2**20 + 2**10]

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _blocks
 from ._blocks import Blocks
 from ._config import inside_scalify
-from ._dtypes import wide_dtype
+from ._dtypes import is_float, is_narrow, result_storage, wide_dtype
 
 
 def _lifted(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,8 +31,18 @@ def _binary(fn: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[
     def method(self: ScaledArray, other: Any) -> Any:
         if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float | complex):
             return NotImplemented
-        operands = (other, self) if reflected else (self, other)
-        return _transform.scalify(fn)(*operands)
+
+        def apply(x: jax.Array, y: Any) -> jax.Array:
+            return fn(y, x) if reflected else fn(x, y)
+
+        def with_number(x: jax.Array) -> jax.Array:
+            # JAX would round the number to the narrow dtype, where 1e-8 is 0 and 1e5 is infinite.
+            result = apply(x.astype(jnp.float32), other)
+            return result.astype(result_storage(x.dtype)) if is_float(result.dtype) else result
+
+        if type(other) in (int, float) and is_narrow(self.dtype):
+            return _transform.scalify(with_number)(self)
+        return _transform.scalify(apply)(self, other)
 
     return method
 

@@ -6,7 +6,7 @@ last block of an axis may be partial. None stands for one scalar scale.
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -73,11 +73,26 @@ def common(layouts: Iterable[Blocks]) -> Blocks:
     return tuple(math.gcd(*(b for b in axis if b > 0)) or -1 for axis in zip(*blocked, strict=True))
 
 
+def cut(blocks: Shape, lengths: Mapping[int, int]) -> Shape:
+    """`blocks`, cut so that none straddles two pieces, where each axis in `lengths` is in pieces of that length."""
+    return tuple(math.gcd(max(b, 0), lengths[axis]) if lengths.get(axis) else b for axis, b in enumerate(blocks))
+
+
+def replicated(scale: jax.Array) -> jax.Array:
+    """`scale` whole on each device of an explicit mesh, where it then combines with data of any sharding."""
+    sharding = jax.typeof(scale).sharding
+    if not any(sharding.spec.partitions):
+        return scale
+    if isinstance(scale, jax.core.Tracer):
+        return jax.reshard(scale, sharding.update(spec=jax.P()))
+    return jax.device_put(scale, jax.NamedSharding(scale.sharding.mesh, jax.P()))  # type: ignore[attr-defined]
+
+
 def spread(scale: jax.Array, blocks: Blocks, shape: Shape) -> jax.Array:
     """One value per block, repeated so that it broadcasts against `shape`."""
     if blocks is None:
         return scale
-    scale = scale.reshape(grid(blocks, shape))
+    scale = replicated(scale).reshape(grid(blocks, shape))
     for axis, (b, n) in enumerate(zip(blocks, shape, strict=True)):
         if b > 1:
             scale = jax.lax.slice_in_dim(jnp.repeat(scale, b, axis), 0, n, axis=axis)
@@ -93,9 +108,27 @@ def block_max(x: jax.Array, blocks: Blocks) -> jax.Array:
         return jnp.zeros(counts, x.dtype)
     if not tile_sizes(blocks):
         return jnp.max(x, axis=[axis for axis, b in enumerate(blocks) if b < 0], keepdims=True)
+    if any(jax.typeof(x).sharding.spec.partitions):
+        return _sharded_block_max(x, blocks)
     lengths = [n if b < 0 else b for b, n in zip(blocks, x.shape, strict=True)]
     padding = [(0, c * b - n) for c, b, n in zip(counts, lengths, x.shape, strict=True)]
     if any(high for _, high in padding):
         x = jnp.pad(x, padding)
     tiles = x.reshape([n for pair in zip(counts, lengths, strict=True) for n in pair])
     return jnp.max(tiles, axis=range(1, tiles.ndim, 2))
+
+
+def _sharded_block_max(x: jax.Array, blocks: Shape) -> jax.Array:
+    """On an explicit mesh: first within each shard, an axis at a time, then over the blocks that straddle shards."""
+    shard = jax.typeof(x).sharding.shard_shape(x.shape)
+    parts = cut(blocks, {axis: n for axis, n in enumerate(shard) if blocks[axis] > 0})
+    for axis, b in enumerate(parts):
+        if b < 0:
+            x = x.max(axis, keepdims=True)
+        elif b > 1:
+            sharding = jax.typeof(x).sharding
+            spec = jax.P(*sharding.spec.partitions[: axis + 1], None, *sharding.spec.partitions[axis + 1 :])
+            shape = (*x.shape[:axis], x.shape[axis] // b, b, *x.shape[axis + 1 :])
+            x = jax.lax.reshape(x, shape, out_sharding=sharding.update(spec=spec)).max(axis + 1)
+    rest = tuple(b // part for b, part in zip(blocks, parts, strict=True))
+    return x if parts == blocks else block_max(replicated(x), rest)

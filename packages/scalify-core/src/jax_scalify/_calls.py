@@ -8,10 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import _blocks, _compat, _control
-from ._dtypes import FLOAT32
+from ._dtypes import FLOAT32, is_narrow
 from ._lazy import Lazy
 from ._op import Op, Rule
 from ._value import Value, common_storage, wide
+from ._walk import calls_jax_function
+
+# These take a float apart, which only a dtype that holds the value can do.
+_READ_BITS: dict[str, Callable[..., Any]] = {"frexp": jnp.frexp, "ldexp": jnp.ldexp}
 
 
 def _call(op: Op, *operands: Any) -> list[Any]:
@@ -19,6 +23,9 @@ def _call(op: Op, *operands: Any) -> list[Any]:
 
 
 def _jit(op: Op, *operands: Any) -> list[Any]:
+    name = op.params["name"]
+    if name in _READ_BITS and calls_jax_function(op.eqn) and is_narrow(op.dtype()):
+        return op.results(jax.tree.leaves(_READ_BITS[name](*map(wide, operands))))
     return _control.inline_jit(op.eqn, operands, op.interpreter.run, _constrain)
 
 

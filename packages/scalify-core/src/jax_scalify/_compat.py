@@ -65,6 +65,13 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return frozenset(aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma)
 
 
+def is_partial_sum(aval: Any) -> bool:
+    """Whether a type is `unreduced`, each device holding a term of its sum, or `reduced`, the type of its gradient."""
+    if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
+        return False
+    return any(kind.unreduced or kind.reduced for kind in (aval.sharding.spec, aval.manual_axis_type))
+
+
 def current_trace() -> Any:
     with take_current_trace() as trace:
         return trace

@@ -9,13 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _blocks
+from ._agreement import agreed
 from ._array import ScaledArray, assemble, is_scaled
 from ._blocks import Blocks
 from ._config import Pow2RoundMode, current_config, inside_scalify
 from ._derivatives import REMEDY, differentiable
 from ._dtypes import FLOAT32, is_array, is_float, is_float_array, storage_dtype, wide_dtype, widen
 from ._hooks import Format
-from ._narrowing import ceiling, decode, fill, float_scale
+from ._narrowing import ceiling, decode, fill
 from ._pow2 import pow2_round
 from ._primitives import from_parts, unscaled
 from ._registry import find_format
@@ -87,7 +88,7 @@ def quantize(
         def stored(x: Any, key: jax.Array | None) -> list[ScaledArray]:
             options = {} if key is None else {"key": jax.random.fold_in(key, index)}
             y = store(unscaled(x) if inside_scalify() or not is_scaled(x) else decode(x), own or None, **options)
-            return [assemble(y._data, y._scale, x.dtype, y.block_shape, filled=True)]
+            return [agreed(assemble(y._data, y._scale, x.dtype, y.block_shape, filled=True))]
 
         if key is None:
             return differentiable(lambda x: stored(x, None), _identity, x)[0]
@@ -145,18 +146,18 @@ def checked_scale(scale: Any, blocks: Blocks = None, shape: tuple[int, ...] = ()
     return jnp.asarray(scale)
 
 
-def _is_valid(scale: Any) -> bool:
+def _is_valid(scale: Any, nan: bool = False) -> bool:
     """False if `scale` is concrete and has an entry that is not positive and finite."""
     if isinstance(scale, jax.core.Tracer) or not getattr(scale, "is_fully_addressable", True):
         return True
     values = np.asarray(scale).astype(np.float64)
     smallest = 2.0**-127 if scale.dtype == jnp.float8_e8m0fnu else 2.0**-126
-    return bool(np.all(np.isfinite(values) & (values >= smallest)))
+    return bool(np.all((np.isfinite(values) & (values >= smallest)) | (nan & np.isnan(values))))
 
 
 def to_array(x: ScaledArray, dtype: DTypeLike | None) -> jax.Array:
-    # The low-precision scales of block formats may be 0 or NaN by their specifications.
-    if not is_scaled(x._scale) and x._scale.dtype.itemsize > 1 and not _is_valid(x._scale):
+    # An 8-bit scale may be 0 by its format's specification, and a format without NaN keeps it in the scale.
+    if not is_scaled(x._scale) and x._scale.dtype.itemsize > 1 and not _is_valid(x._scale, nan=True):
         raise ValueError(
             f"This ScaledArray has the scale {x._scale}, but a scale must be finite and positive. It comes from "
             f"jax.tree.map (use jsa.tree.map), or is a derivative that was taken outside scalify. {REMEDY}"
@@ -176,8 +177,10 @@ def astype(x: ScaledArray, dtype: DTypeLike) -> ScaledArray:
         data, scale = x._data, x._scale
         if x._filled and (excess := ceiling(data.dtype) / ceiling(storage)) > 1:
             # This data fills a larger range, so it is known to overflow: move it down first.
+            if is_scaled(scale) or scale.dtype != FLOAT32:
+                return [fill(decode(x), storage, storage, x.block_shape)]
             shift = pow2_round(excess, Pow2RoundMode.UP)
-            data, scale = data.astype(wide_dtype(x.dtype)) / shift, float_scale(x) * shift
+            data, scale = data.astype(wide_dtype(x.dtype)) / shift, scale * shift
         return [assemble(data.astype(storage), scale, None, x.block_shape)]
 
     return differentiable(cast, _identity, x)[0]

@@ -39,6 +39,11 @@ def wide_dtype(dtype: Any) -> Any:
     return FLOAT32 if is_narrow(dtype) else dtype
 
 
+def result_storage(storage: np.dtype) -> np.dtype:
+    """Results computed from 8-bit arrays are stored in 16 bits."""
+    return FLOAT16 if storage.itemsize == 1 else storage
+
+
 def widen(x: Any) -> Any:
     """`x` in float32 if it is a narrow float, else `x` itself."""
     if not is_narrow(getattr(x, "dtype", FLOAT32)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from . import _blocks, _compat, _control
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
 from ._blocks import Blocks
 from ._control import split
-from ._dtypes import FLOAT32, is_float
+from ._dtypes import FLOAT32, is_float, result_storage
 from ._narrowing import decode, fill, float_scale
 from ._op import Op, Rule
 from ._residuals import is_worth_narrowing, saved
-from ._value import INPUT_SLACK, Value, common_storage, result_storage, wide
+from ._value import INPUT_SLACK, Value, common_storage, wide
+from ._walk import rebind, walk
 
 # Rounding at every step adds up, and swallows steps of under 2^-11 of the carry. A longer loop, or
 # one of unknown length, also carries what the rounding lost, in a second array of the same dtype.
@@ -45,31 +47,33 @@ def _layout(x: Any, before: _Layout | None = None) -> _Layout | None:
     return _Layout(common_storage([x.storage, before.storage]), blocks, x.masked or before.masked)
 
 
-class _Unsettled(Exception):
-    """The body changed the layout of a carry, so the loop must be traced again."""
-
-
 class _Carry:
     """Stores and reads the carries of one loop."""
 
     def __init__(self, op: Op, init: Sequence[Any], long: bool) -> None:
         self._avals = op.out_avals[: len(init)]
         self._layouts, self._init, self._long = [_layout(x) for x in init], init, long
+        self._reading = self._layouts  # those of the trace under way
 
     def settle(self, loop: Callable[[list[Any]], Any]) -> Any:
-        """Call `loop` on the stored initial carry, again as long as its body finds other layouts."""
+        """Run `loop` on the stored initial carry. It is traced again as long as its body finds other layouts."""
         while True:
-            try:
-                return loop(self.store(self._init))
-            except _Unsettled:
-                continue
+            layouts = self._reading = self._layouts
+            start = self._store_all(self._init)
+            jaxpr, shapes = jax.make_jaxpr(partial(loop, start), return_shape=True)()
+            if self._layouts == layouts:
+                return jax.tree.unflatten(jax.tree.structure(shapes), walk(jaxpr, [], rebind))
 
-    def store(self, values: Sequence[Any]) -> list[Any]:
-        layouts = [_layout(x, before) for x, before in zip(values, self._layouts, strict=True)]
-        if layouts != self._layouts:
-            self._layouts = layouts
-            raise _Unsettled
-        return [self._store(*each) for each in zip(values, layouts, self._avals, strict=True)]
+    def store(self, values: Sequence[Any], before: list[Any]) -> list[Any]:
+        """The carry after a step; `before` if the step needs other layouts, and this trace is thrown away."""
+        layouts = [_layout(x, old) for x, old in zip(values, self._layouts, strict=True)]
+        if layouts == self._layouts:
+            return self._store_all(values)
+        self._layouts = layouts
+        return before
+
+    def _store_all(self, values: Sequence[Any]) -> list[Any]:
+        return [self._store(*each) for each in zip(values, self._layouts, self._avals, strict=True)]
 
     def _store(self, x: Any, layout: _Layout | None, aval: Any) -> Any:
         if layout is None:
@@ -85,7 +89,7 @@ class _Carry:
         return stored, jnp.where(jnp.isfinite(lost), lost, 0).astype(storage)
 
     def read(self, carry: Sequence[Any]) -> list[Any]:
-        return [_read(*each) for each in zip(carry, self._layouts, self._avals, strict=True)]
+        return [_read(*each) for each in zip(carry, self._reading, self._avals, strict=True)]
 
 
 def _rounded(data: jax.Array) -> jax.Array:
@@ -113,11 +117,12 @@ def _sliced(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     blocks = (x.blocks[1:] or None) if x.blocks else None
     if (packed := x.packed) is None:
         return x.unrounded, lambda row: Value(x.dtype, x.storage, None, row, blocks, x.expected, masked=x.masked)
-    held, scale = packed.block_shape, float_scale(packed)
+    held, scale = packed.block_shape, packed.scale
     per_step, inner = None, held[1:] if held and any(b > 0 for b in held[1:]) else None
     if held is not None:
+        scale = float_scale(packed) if is_scaled(scale) else scale
         scale = scale.reshape(scale.shape[:1] + _blocks.grid(inner, x.shape[1:]))
-        per_step = scale[np.arange(x.shape[0]) // (held[0] if held[0] > 0 else max(x.shape[0], 1))]
+        per_step = scale if held[0] == 1 else scale[np.arange(x.shape[0]) // (held[0] if held[0] > 0 else x.shape[0])]
 
     def read(row: tuple[jax.Array, jax.Array | None]) -> Value:
         one = assemble(row[0], scale if row[1] is None else row[1], packed.dtype, inner)
@@ -136,15 +141,20 @@ def _step_output(y: Any, is_residual: bool) -> Any:
     return y.stored() if isinstance(y, Value) and y.is_narrow and not y.masked and y.size >= _SMALL_OUTPUT else y
 
 
-def _stacked(stack: Any, row: Any) -> Any:
+def _stacker(row: Any) -> Callable[[Any], Any]:
+    """How to read a stack of outputs like `row`. It must not keep `row`, which belongs to the body's trace."""
     if not isinstance(row, Value):
-        return stack
+        return lambda stack: stack
+    dtype, storage, masked, slack = row.dtype, row.storage, row.masked, row.limit and row.limit.slack
     blocks = (1, *row.blocks) if row.blocks else None
-    if not is_scaled(stack):
-        return Value(row.dtype, row.storage, None, stack, blocks, masked=row.masked)
-    value = Value.of(stack, row.storage, None if row.limit is None else row.limit.slack)
-    limit = None if row.limit is None else value.limit
-    return value.but(dtype=row.dtype, blocks=blocks, expected=None, limit=limit, masked=row.masked, settled=False)
+
+    def read(stack: Any) -> Value:
+        if not is_scaled(stack):
+            return Value(dtype, storage, None, stack, blocks, masked=masked)
+        limit = None if slack is None else Value.of(stack, storage, slack).limit
+        return Value(dtype, storage, stack, None, blocks, limit=limit, masked=masked)
+
+    return read
 
 
 def _held(y: Any) -> ScaledArray | jax.Array:
@@ -155,17 +165,18 @@ def _scan(op: Op, *operands: Any) -> list[Any]:
     consts, init, xs = split(operands, *_compat.scan_counts(op.params))
     carry, slices = _Carry(op, init, long=op.params["length"] > _SHORT_LOOP), [_sliced(x) for x in xs]
     residuals = [op.interpreter.is_residual(var) for var in op.eqn.outvars[len(init) :]]
-    rows: list[Any] = []
+    readers: list[Callable[[Any], Any]] = []
 
     def step(stored: list[Any], scanned: list[Any]) -> tuple[list[Any], list[Any]]:
         x = [read(row) for (_, read), row in zip(slices, scanned, strict=True)]
         new, ys = split(op.interpreter.run(op.params["jaxpr"], [*consts, *carry.read(stored), *x]), len(init))
-        stored = carry.store(new)
-        rows[:] = map(_step_output, ys, residuals)
+        stored = carry.store(new, stored)
+        rows = list(map(_step_output, ys, residuals))
+        readers[:] = map(_stacker, rows)
         return stored, [_held(y) for y in rows]
 
     final, stacks = carry.settle(lambda start: _control.scan(op.eqn, step, start, [x for x, _ in slices]))
-    return [*carry.read(final), *map(_stacked, stacks, rows)]
+    return [*carry.read(final), *(read(stack) for read, stack in zip(readers, stacks, strict=True))]
 
 
 def _while(op: Op, *operands: Any) -> list[Any]:
@@ -180,7 +191,7 @@ def _while(op: Op, *operands: Any) -> list[Any]:
         new = run(op.params["body_jaxpr"], [*body_consts, *old])
         if batched:
             new = [_keep_running(running(stored), a, b) for a, b in zip(new, old, strict=True)]
-        return carry.store(new)
+        return carry.store(new, stored)
 
     cond = (lambda stored: running(stored).any()) if batched else running
     return carry.read(carry.settle(lambda start: lax.while_loop(cond, step, start)))

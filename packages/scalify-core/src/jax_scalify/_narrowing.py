@@ -1,5 +1,6 @@
 """Between values and their storage: measuring, choosing a scale, encoding and decoding."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from jax import lax
 
 from . import _blocks
-from ._array import ScaledArray, assemble
+from ._array import ScaledArray, assemble, with_leaves
 from ._blocks import Blocks
 from ._config import Pow2RoundMode
 from ._dtypes import FLOAT32, has_full_range, is_float, wide_dtype, widen
 from ._pow2 import pow2_round
+from ._probes import note_measurement, note_rounding, observing, unobserved
 
 _FLOAT32_MAX = np.finfo(np.float32).max
 _SMALLEST_SCALE = 2.0**-126  # the CPU flushes what is smaller
@@ -28,8 +30,10 @@ def ceiling(dtype: Any) -> float:
 
 
 @partial(jax.jit, static_argnums=1, inline=True)
+@unobserved()
 def peak(x: jax.Array, block_shape: Blocks = None) -> jax.Array:
     """The largest finite magnitude in `x`, or in each of its blocks, as float32. This is one measurement."""
+    note_measurement(x)
     magnitude = lax.abs(lax.stop_gradient(x).astype(FLOAT32))
     finite = lax.select(lax.le(magnitude, _FLOAT32_MAX), magnitude, lax.full_like(magnitude, 0))
     return _blocks.block_max(finite, _blocks.normalize(block_shape, x.shape))
@@ -47,12 +51,15 @@ def scale_for(largest: jax.Array, dtype: Any, scale_dtype: Any = FLOAT32) -> jax
     return lax.clamp(np.float32(low), scale, np.float32(high))
 
 
+@unobserved()
 def encode(x: jax.Array, scale: jax.Array, dtype: Any, blocks: Blocks = None) -> jax.Array:
     """The data of `x` at a power-of-two `scale`."""
-    return (widen(x) * _blocks.spread(1 / scale, blocks, x.shape)).astype(dtype)
+    data = (widen(x) * _blocks.spread(1 / scale, blocks, x.shape)).astype(dtype)
+    return note_rounding(x, data, _blocks.spread(scale, blocks, x.shape)) if observing.value else data
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+@unobserved()
 def fill(x: jax.Array, storage: Any, dtype: Any, blocks: Blocks = None, scale_dtype: Any = FLOAT32) -> ScaledArray:
     """Measure `x`, and store it at the top of the range of `storage`, where underflow is furthest away."""
     blocks = _blocks.normalize(blocks, x.shape)
@@ -61,6 +68,7 @@ def fill(x: jax.Array, storage: Any, dtype: Any, blocks: Blocks = None, scale_dt
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+@unobserved()
 def fit(
     x: jax.Array, wanted: jax.Array, storage: Any, dtype: Any, scale_dtype: Any = FLOAT32, insist: bool = False
 ) -> ScaledArray:
@@ -79,23 +87,34 @@ def fit(
     suits = (reach <= min(high, _FLOAT32_MAX)) & ((reach >= low) | (largest == 0))
     suits &= (wanted >= _SMALLEST_SCALE) & (wanted <= 1 / _SMALLEST_SCALE)
     scale = jnp.where(suits, wanted, scale_for(largest, storage, scale_dtype))
-    return assemble((widen(x) / scale).astype(storage), scale.astype(scale_dtype), dtype)
+    return assemble(note_rounding(x, (widen(x) / scale).astype(storage), scale), scale.astype(scale_dtype), dtype)
 
 
+@unobserved()
 def float_scale(x: ScaledArray) -> jax.Array:
     """The scale of `x` as a plain array of at least float32, with the full rank if it has blocks."""
     scale = decode(x._scale) if isinstance(x._scale, ScaledArray) else jnp.asarray(widen(x._scale))
-    return scale.reshape(_blocks.grid(x.block_shape, x.shape))
+    return _blocks.replicated(scale).reshape(_blocks.grid(x.block_shape, x.shape))
 
 
+def move_scale(x: ScaledArray, move: Callable[[jax.Array], jax.Array]) -> Any:
+    """`move` applied to the full-rank scale of `x`. That stays in its own format, if it can."""
+    scale = x._scale
+    if not isinstance(scale, ScaledArray):
+        return move(jnp.reshape(_blocks.replicated(scale), _blocks.grid(x.block_shape, x.shape)))
+    data = _blocks.replicated(scale._data)
+    return move(float_scale(x)) if scale.block_shape else with_leaves(scale, move(data), scale._scale)
+
+
+@unobserved()
 def decode(x: ScaledArray) -> jax.Array:
     """The values of `x`, in at least float32."""
     data, blocks = jnp.asarray(x._data).astype(wide_dtype(x.dtype)), x.block_shape
     scale = float_scale(x).astype(data.dtype)
     if x._scale.dtype == jnp.float8_e8m0fnu:
         # Code 0 is 2^-127, which the CPU flushes: apply it as 1/2 and 2^-126.
-        lowest = lax.bitcast_convert_type(x._scale, jnp.uint8).reshape(scale.shape) == 0
-        data = jnp.where(_blocks.spread(lowest, blocks, x.shape), data / 2, data)
+        lowest = lax.bitcast_convert_type(_blocks.replicated(x._scale), jnp.uint8).reshape(scale.shape) == 0
+        data = data * _blocks.spread(jnp.where(lowest, 0.5, 1), blocks, x.shape)
         scale = jnp.where(lowest, _SMALLEST_SCALE, scale)
     return data * _blocks.spread(scale, blocks, x.shape)
 

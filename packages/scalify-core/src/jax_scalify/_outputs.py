@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
+from ._compat import is_partial_sum
 from ._config import current_config
-from ._dtypes import FLOAT32, is_float, is_float_array, is_narrow
+from ._dtypes import FLOAT32, is_float, is_float_array, is_narrow, result_storage
 from ._narrowing import fill, fit
-from ._value import Value, result_storage, wide
+from ._value import Value, wide
 
 
 def store(y: Any, like: Any = None) -> Any:
     """A result as the caller gets it: stored as the argument `like` was, if it has one."""
+    if isinstance(y, Value) and is_partial_sum(jax.typeof(y.held)):
+        return y.wide()
     if is_scaled(like):
         return _store_like(y, like)
     if not isinstance(y, Value):

@@ -6,8 +6,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from . import _compat
-from ._dtypes import BFLOAT16
-from ._value import Value, result_storage
+from ._dtypes import BFLOAT16, result_storage
+from ._value import Value
 from ._walk import Site, current_site
 
 _SMALL = 4096  # entries; a smaller residual is not worth its rounding

@@ -15,6 +15,7 @@ from . import _compat
 from ._array import is_scaled
 from ._config import inside_scalify
 from ._dtypes import is_array, is_float, wide_dtype, widen
+from ._modules import keeping_updates
 from ._plugin_rules import named_params
 from ._registry import primitive_name
 from ._rewriter import Rewriter
@@ -47,7 +48,10 @@ def rewrite(fun: Callable[..., Any], rules: Mapping[Primitive | str, Callable[..
         if not callable(rule):
             raise TypeError(f"The rule for {key} must be a function, got {rule!r}.")
     replacer = _Replacer({primitive_name(key): rule for key, rule in rules.items()})
+    return keeping_updates(functools.partial(_rewritten, replacer), fun)
 
+
+def _rewritten(replacer: Rewriter, fun: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fun, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         if not inside_scalify() and any(map(is_scaled, jax.tree.leaves((fun, args, kwargs), is_leaf=is_scaled))):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._array import ScaledArray
-from ._dtypes import FLOAT32, is_narrow
+from ._dtypes import FLOAT32, is_narrow, result_storage
 from ._lazy import Lazy, derive
 from ._narrowing import decode, fit, float_scale
 from ._op import Op, Rule
-from ._value import Value, result_storage, wide
+from ._value import Value, wide
 
 
 def _from_parts(op: Op, data: Any, *scales: Any) -> Value:

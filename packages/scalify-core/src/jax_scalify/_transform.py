@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
+from ._agreement import agreed
 from ._array import is_scaled
 from ._config import inside_scalify, tracing
 from ._derivatives import differentiable
 from ._interpreter import SOURCES, Interpreter
+from ._modules import keeping_updates
 from ._outputs import counterparts, store
 from ._tracing import Traced, trace
 from ._value import Value
@@ -33,7 +35,10 @@ def scalify(fun: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fun):
         raise TypeError(f"scalify takes a function, got {fun!r}. Call it as scalify(fun)(*args).")
+    return keeping_updates(_scalified, fun)
 
+
+def _scalified(fun: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fun, updated=())
     def scalified(*args: Any, **kwargs: Any) -> Any:
         parts = [fun, *args, *kwargs.values()]
@@ -83,7 +88,7 @@ def _evaluate(traced: Traced, scaled: list[Any], arguments: list[Any]) -> list[A
         likes = counterparts(arguments, traced.structure, traced.all_leaves(results))
         # A ScaledArray that the function built itself is stored as the function chose.
         triples = zip(results, traced.positions, traced.was_scaled, strict=True)
-        return [store(y, None if own else likes[i]) for y, i, own in triples]
+        return [agreed(store(y, None if own else likes[i]), likes[i]) for y, i, own in triples]
 
     def wide(*inputs: Any) -> list[Any]:
         if any(map(_is_ref, traced.consts)):

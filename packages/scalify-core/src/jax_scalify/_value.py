@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,13 +17,13 @@ from . import _blocks
 from ._array import ScaledArray, assemble, with_leaves
 from ._blocks import Blocks
 from ._compat import current_trace
-from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, has_full_range, is_float, wide_dtype, widen
+from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, has_full_range, is_float, result_storage, wide_dtype, widen
 from ._lazy import Lazy, derive
-from ._narrowing import ceiling, decode, encode, fill, fills_range, float_scale, peak, scale_for
+from ._narrowing import ceiling, decode, encode, fill, fills_range, float_scale, move_scale, peak, scale_for
 from ._walk import current_site
 
 # FP16 has 29 binades at full precision. A limit may waste this many before it is measured again.
-MAX_SLACK = 21.0
+MAX_SLACK = 22.0
 # How far below the top of its format a quantized input is taken to be.
 INPUT_SLACK = 2.0
 
@@ -131,6 +131,10 @@ class Value:
         filled = keeps_peak and self.packed is not None and self.packed._filled
         return replace(self, packed=assemble(data, scale, self.dtype, held, filled), unrounded=None, **facts)
 
+    def moved_scale(self, move: Callable[[jax.Array], jax.Array]) -> Any:
+        """`move` applied to the scales of `packed`, which stay in their own format."""
+        return move_scale(self.packed, move)  # type: ignore[arg-type]
+
     def but(self, **changes: Any) -> Value:
         """The same array, with other facts."""
         other = copy.copy(self)
@@ -188,11 +192,6 @@ class Cell:
 def wide(x: Any) -> Any:
     """Any operand as a plain array of at least float32; integers and booleans as they are."""
     return x.wide() if isinstance(x, Value) else x.ref if isinstance(x, Cell) else widen(x)
-
-
-def result_storage(storage: np.dtype) -> np.dtype:
-    """Results computed from 8-bit arrays are stored in 16 bits."""
-    return FLOAT16 if storage.itemsize == 1 else storage
 
 
 def common_storage(storages: Iterable[np.dtype]) -> np.dtype:

@@ -31,21 +31,14 @@ class Site:
     """Whether the operation belongs to a backward pass."""
     in_jvp_rule: bool = False
     """Whether it stands in a `custom_jvp` rule, where operations on tangents must stay linear."""
+    origin: JaxprEqn | None = None
+    """The equation whose traceback points at the user's line: `eqn`, or the call of the JAX function that holds it."""
 
     @property
     def source(self) -> str:
         """The user's `file:line`."""
-        if self.eqn is None:
-            return "<unknown>"
-        parent = self.parent or Site()
-        # JAX caches the traces of its own functions, with the traceback of their first caller.
-        site = parent
-        while site.eqn is not None and site.eqn.primitive.name != "jit":
-            site = site.parent or Site()
-        if site.eqn is not None and _is_jax_function(site.eqn.params["jaxpr"]):
-            return site.source
-        location = source_info_util.summarize(self.eqn.source_info).rsplit(" (", 1)[0]
-        return location.rsplit(":", 1)[0] if location else parent.source
+        location = "" if self.origin is None else source_info_util.summarize(self.origin.source_info).rsplit(" (", 1)[0]
+        return location.rsplit(":", 1)[0] if location else self.parent.source if self.parent else "<unknown>"
 
     def enter(self, eqn: JaxprEqn) -> "Site":
         scope, backward = self.scope, self.backward
@@ -54,11 +47,16 @@ class Site:
                 scope += (entry.name,)
             elif entry.name == "transpose":
                 backward = True
-        return Site(eqn, self, scope, backward, self.in_jvp_rule)
+        # JAX caches the traces of its own functions, with the traceback of their first caller.
+        origin = self.origin if self.origin is not None and calls_jax_function(self.origin) else eqn
+        return Site(eqn, self, scope, backward, self.in_jvp_rule, origin)
 
 
-def _is_jax_function(jaxpr: Any) -> bool:
-    return _JAX_FOLDER in (_compat.open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
+def calls_jax_function(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls one of JAX's own jitted functions."""
+    if eqn.primitive.name != "jit":
+        return False
+    return _JAX_FOLDER in (_compat.open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_src_info or "")
 
 
 _OUTSIDE = Site()
@@ -102,8 +100,10 @@ def walk(jaxpr: Any, args: Sequence[Any], apply: Apply, consts: Sequence[Any] | 
     last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
     outer, names = current_site(), source_info_util.current_name_stack()
     for eqn in jaxpr.eqns:
-        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names + eqn.source_info.name_stack)
-        with source, eqn.ctx.manager, at_site(outer.enter(eqn)):
+        site = outer.enter(eqn)
+        traceback = (site.origin or eqn).source_info.traceback
+        source = source_info_util.user_context(traceback, name_stack=names + eqn.source_info.name_stack)
+        with source, eqn.ctx.manager, at_site(site):
             results = apply(eqn, [read(atom) for atom in eqn.invars])
         env.update((var, y) for var, y in zip(eqn.outvars, results, strict=True) if var in last_use)
         for atom in eqn.invars:
@@ -127,3 +127,14 @@ def primitives_in(jaxpr: Any) -> frozenset[str]:
 def reaches(eqn: JaxprEqn, names: frozenset[str]) -> bool:
     """Whether `eqn` is, or contains, one of the named primitives."""
     return eqn.primitive.name in names or any(not names.isdisjoint(primitives_in(j)) for j in _compat.sub_jaxprs(eqn))
+
+
+_producers: weakref.WeakKeyDictionary[Any, dict[Any, JaxprEqn]] = weakref.WeakKeyDictionary()
+
+
+def producers(jaxpr: Any) -> dict[Any, JaxprEqn]:
+    """The equation that computes each variable of `jaxpr`."""
+    jaxpr, _ = _compat.open_jaxpr(jaxpr)
+    if jaxpr not in _producers:
+        _producers[jaxpr] = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    return _producers[jaxpr]

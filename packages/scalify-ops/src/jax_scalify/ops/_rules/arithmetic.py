@@ -4,9 +4,10 @@ import math
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jax_scalify.extend import Limit, Op, Rule, Value, blocks, derive, float_scale, rebind
+from jax_scalify.extend import Lazy, Limit, Op, Rule, Value, blocks, derive, float_scale, rebind
 
 from .. import families
 from .._scales import factor_scale, largest_scale, power_scale, sum_scale
@@ -36,7 +37,28 @@ def _mul(op: Op, x: Any, y: Any) -> Any:
 def _div(op: Op, x: Any, y: Any) -> Any:
     divisor = op.constant(y)
     expected = op.scale(operator.truediv, factor_scale(op, x), factor_scale(op, y))
+    if (length := _softmax_length(op)) is not None:
+        # The largest probability lies between 1 / length and 1.
+        limit = Limit.of(Lazy(lambda: jnp.float32(1)), math.log2(max(length, 1)) / 2)
+        return op.result(op.compute()[0], expected=expected, limit=limit)
     return _times(op, x, 1 / divisor if divisor else None, expected)
+
+
+def _softmax_length(op: Op) -> int | None:
+    """The number of terms, if this division is `e / e.sum(axes, keepdims=True)` for `e = exp(...)`."""
+
+    def made_by(atom: Any, name: str) -> Any:
+        eqn = op.interpreter.producer(atom)
+        return eqn if eqn is not None and eqn.primitive.name == name else None
+
+    terms, divisor = op.eqn.invars
+    spread = made_by(terms, "exp") and made_by(divisor, "broadcast_in_dim")
+    total = spread and made_by(spread.invars[0], "reduce_sum")
+    if not total or total.invars[0] is not terms:
+        return None
+    shape, axes = op.in_avals[0].shape, total.params["axes"]
+    in_place = list(spread.params["broadcast_dimensions"]) == [axis for axis in range(len(shape)) if axis not in axes]
+    return math.prod(shape[axis] for axis in axes) if in_place else None
 
 
 def _times(op: Op, x: Value, factor: float | None, expected: Any) -> Any:
@@ -44,12 +66,19 @@ def _times(op: Op, x: Value, factor: float | None, expected: Any) -> Any:
     if not factor or not 2.0**-126 <= abs(factor) <= 2.0**127:
         return op.result(op.compute()[0], expected=expected)
     limit = x.limit and Limit.of(derive(lambda b: b * abs(factor), x.limit.bound), x.limit.slack, x.limit.contraction)
-    if x.packed is None or math.frexp(factor)[0] != 0.5 or (op.shape(), op.dtype()) != (x.shape, x.dtype):
+    # An 8- or 16-bit scale has no room to move.
+    movable = x.packed is not None and isinstance(x.packed.scale, jax.Array) and x.packed.scale.dtype.itemsize >= 4
+    if (
+        x.packed is None
+        or not movable
+        or math.frexp(factor)[0] != 0.5
+        or (op.shape(), op.dtype()) != (x.shape, x.dtype)
+    ):
         return op.result(op.compute()[0], expected=expected, limit=limit)
     held, data, scale = x.packed.block_shape, x.held, float_scale(x.packed) * factor
     if factor < 1:
         # A scale that underflows takes its values to zero, as float32 would.
-        data = jnp.where(blocks.spread(scale > 0, held, x.shape) | ~jnp.isfinite(data), data, jnp.zeros_like(data))
+        data = jnp.where(blocks.spread(scale != 0, held, x.shape) | ~jnp.isfinite(data), data, jnp.zeros_like(data))
         scale = jnp.maximum(scale, 2.0**-126)
     return x.repacked(data, scale, held, keeps_peak=True, expected=expected, limit=limit)
 

@@ -121,7 +121,7 @@ def _balanced(op: Op, a: Value, b: Value) -> tuple[Value, Value]:
     shared = dict(zip((*sum_b, *batch_b), (*sum_a, *batch_a), strict=True))
     values = b.wide()
     size = peak(values, tuple(1 if axis in shared else -1 for axis in range(values.ndim)))
-    size = jnp.clip(pow2_round(size, Pow2RoundMode.DOWN), 2.0**-126, 2.0**126)
+    size = jnp.clip(pow2_round(blocks.replicated(size), Pow2RoundMode.DOWN), 2.0**-126, 2.0**126)
 
     def by_rows(x: Value, values: jax.Array, summed: Any) -> Value:
         return Value(
@@ -163,11 +163,11 @@ def _result_blocks(op: Op, geometry: _Geometry) -> Any:
 
 
 def _limit(a: Value, b: Value, terms: int) -> Limit | None:
-    """K terms are at most K times the largest; with random signs and a peak of 4 RMS, about sqrt(K) / 4 times."""
+    """K terms are at most K times the largest; with random signs and peaks of 6 RMS, about sqrt(K) / 8 times."""
     if a.limit is None or b.limit is None or _held_blocks(a) or _held_blocks(b):
         return None
     bound = derive(lambda a, b: a * float(terms) * b, a.limit.bound, b.limit.bound)
-    return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 4, contraction=True)
+    return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 3, contraction=True)
 
 
 _DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, float32 accumulation"

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_scalify.extend import Limit, Op, Rule, Value, derive
+from jax_scalify.extend import Limit, Op, Rule, Value, derive, pow2_round, wide
 
 from .. import families
 
@@ -23,6 +23,15 @@ def _near_operand(op: Op, *_: Any) -> Any:
     return op.result(op.compute()[0], expected=op.tracked[0].expected)
 
 
+def _nextafter(op: Op, x: Any, toward: Any) -> Any:
+    """One step of the dtype's precision, also for a value that only its scale brings into the dtype's range."""
+    x, toward, info = wide(x), wide(toward), jnp.finfo(op.dtype())
+    outside = jnp.isfinite(x) & (x != 0) & ((abs(x) >= float(info.max)) | (abs(x) < float(info.smallest_normal)))
+    unit = jnp.where(outside, pow2_round(abs(x)), 1) if info.bits < 32 else 1
+    side = jnp.where(toward > x, jnp.inf, jnp.where(toward < x, -jnp.inf, toward / unit)).astype(x.dtype)
+    return op.result(op.compute(x / unit, side)[0] * unit, expected=op.tracked[0].expected)
+
+
 _BOUNDED = "sign logistic erfc sin cos asin acos atan atan2 sinpi cospi asinpi acospi atanpi atan2pi"
 _UNBOUNDED = (
     "exp exp2 expm1 exp2m1 log log2 log1p log2p1 tan tanpi sinh cosh asinh acosh atanh one_minus_square polynomial"
@@ -33,6 +42,7 @@ RULES = {
     **dict.fromkeys(("tanh", "erf"), Rule(_saturating, "bounded")),
     **dict.fromkeys(_BOUNDED.split(), families.bounded()),
     **dict.fromkeys(_UNBOUNDED.split(), Rule(_near_one, "1, or measured if the values are far from that")),
-    **dict.fromkeys(("floor", "ceil", "round", "nextafter"), Rule(_near_operand, "the operand's scale")),
+    **dict.fromkeys(("floor", "ceil", "round"), Rule(_near_operand, "the operand's scale")),
+    "nextafter": Rule(_nextafter, "the operand's scale"),
     **dict.fromkeys(_PREDICATES.split(), Rule(lambda op, *_: op.compute(), "compares values; a plain result")),
 }

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scalify.extend import Op, Rule, Value, blocks, float_scale, rebind
+from jax_scalify.extend import Op, Rule, Value, assemble, blocks, is_filled, rebind, shards
 
 from .. import families
 from .._scales import largest_scale
@@ -37,7 +38,7 @@ def _moved(op: Op, layout: layouts.Layout, keeps_all: bool, on_data: bool = True
     else:
         results, ys = [], rebind(op.eqn, [x.held, *(_like(x, each) for each in rest)])
         for y, wish, (new, move) in zip(ys, wanted, moves, strict=True):
-            scale = x.packed.scale if move is None else move(float_scale(x.packed))
+            scale = x.packed.scale if move is None else x.moved_scale(move)
             results.append(x.repacked(y, scale, new, keeps_peak=keeps_all, blocks=wish, limit=limit))
     if keeps_all and isinstance(results[0], Value):
         results[0].peak = x.peak  # so that x and its transpose are measured once
@@ -103,6 +104,19 @@ def _each_unchanged(op: Op, *operands: Any) -> list[Any]:
     return [x.holding(y) if isinstance(x, Value) else y for x, y in zip(operands, ys, strict=True)]
 
 
+def _resharded(op: Op, x: Value) -> Value:
+    before, after = jax.typeof(x.held).sharding.mesh, op.eqn.outvars[0].aval.sharding.mesh
+    if before == after or before.empty or after.empty:
+        return x.holding(shards.as_bits(lambda data: rebind(op.eqn, [data])[0], x.held))
+    # `auto_axes` changes the types of the mesh's axes. The scale goes along, and what was derived from it stays.
+    data = rebind(op.eqn, [x.held])[0]
+    if x.packed is None:
+        return Value(x.dtype, x.storage, None, data, x.blocks, masked=x.masked)
+    scale = jax.reshard(x.packed.scale, jax.NamedSharding(after, jax.P()))
+    packed = assemble(data, scale, x.packed.dtype, x.packed.block_shape, is_filled(x.packed))
+    return Value.of(packed, x.storage).but(dtype=x.dtype, blocks=x.blocks, masked=x.masked, settled=x.settled)
+
+
 def _sorted(op: Op, *operands: Any) -> list[Any]:
     ys = op.compute()
     scales = [x.expected if isinstance(x, Value) else None for x in operands] + [None]
@@ -110,13 +124,14 @@ def _sorted(op: Op, *operands: Any) -> list[Any]:
 
 
 _IDENTITIES = """
-    copy stop_gradient name stage optimization_barrier device_put sharding_constraint reshard layout_constraint
+    copy stop_gradient name stage optimization_barrier device_put layout_constraint
     relayout pvary with_memory_space_constraint
 """
 _JOINING = "concatenate stack dynamic_update_slice scatter scatter-min scatter-max"
 
 RULES = {
     **dict.fromkeys(_IDENTITIES.split(), Rule(_each_unchanged, "unchanged")),
+    **dict.fromkeys(("sharding_constraint", "reshard"), Rule(_resharded, "unchanged; moves the narrow data")),
     "transpose": _rearranging(layouts.transpose),
     "reshape": _rearranging(layouts.reshape),
     "squeeze": _rearranging(layouts.squeeze),

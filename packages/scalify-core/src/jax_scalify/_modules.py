@@ -1,0 +1,75 @@
+"""Flax NNX modules, which a function updates in place. Flax is used only if the caller has imported it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ._array import is_scaled
+
+Function = Callable[..., Any]
+
+
+def keeping_updates(transform: Callable[[Function], Function], fun: Function) -> Function:
+    """`transform(fun)`, for a transform that traces, with the updates to NNX arguments written back to them."""
+    plain = transform(fun)
+
+    @functools.wraps(fun, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        if (nnx := sys.modules.get("flax.nnx")) is None:
+            return plain(*args, **kwargs)
+
+        def is_node(x: Any) -> bool:
+            return isinstance(x, nnx.Pytree | nnx.Variable)
+
+        nodes = [x for x in jax.tree.leaves((fun, args, kwargs), is_leaf=is_node) if is_node(x)]
+        if not nodes:
+            return plain(*args, **kwargs)
+        # As a graph, not as pytrees, so that a variable that two layers share stays one.
+        graph, state = nnx.split(nodes)
+        paths = [path for path, _ in nnx.to_flat_state(state)]
+
+        def pure(variables: list[dict[int, Any]], fun: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
+            before = [variable[i] for i, variable in enumerate(variables)]
+            copies = nnx.merge(graph, nnx.from_flat_state(dict(zip(paths, before, strict=True))), copy=True)
+            remaining = iter(copies)
+            fun, args, kwargs = (_replaced(part, is_node, remaining) for part in (fun, args, kwargs))
+            result = fun(*args, **kwargs)
+            new_graph, new_state = nnx.split(copies)
+            if new_graph != graph:
+                raise ValueError(
+                    f"{pure.__name__} changed the structure or a static attribute of an NNX module, which would be "
+                    "lost. Only variables can be updated here: add attributes and call train() or eval() outside."
+                )
+            after = [variable for _, variable in nnx.to_flat_state(new_state)]
+            return result, [{i: new} for i, new in enumerate(after) if _changed(before[i], new)]
+
+        pure.__name__ = getattr(fun, "__name__", type(fun).__name__)
+        # Each variable has a container of its own, so that its update is stored as it was.
+        variables = [{i: variable} for i, (_, variable) in enumerate(nnx.to_flat_state(state))]
+        result, updates = transform(pure)(variables, fun, args, kwargs)
+        if updates:
+            nnx.update(nodes, nnx.from_flat_state({paths[i]: new for update in updates for i, new in update.items()}))
+        return result
+
+    return transformed
+
+
+def _replaced(tree: Any, is_node: Callable[[Any], bool], replacements: Any) -> Any:
+    def replace(part: Any) -> Any:
+        leaves, structure = jax.tree.flatten(part, is_leaf=is_node)
+        if not any(map(is_node, leaves)):
+            return part
+        return structure.unflatten([next(replacements) if is_node(x) else x for x in leaves])
+
+    # Argument by argument, so that one without a module is passed on as the same object.
+    if type(tree) is tuple:
+        return tuple(map(replace, tree))
+    return {name: replace(tree[name]) for name in sorted(tree)} if type(tree) is dict else replace(tree)
+
+
+def _changed(old: Any, new: Any) -> bool:
+    a, b = (jax.tree.leaves(x, is_leaf=is_scaled) for x in (old, new))
+    return len(a) != len(b) or any(x is not y for x, y in zip(a, b, strict=True))
