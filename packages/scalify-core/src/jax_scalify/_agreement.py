@@ -66,6 +66,7 @@ def scale_in_blocks(x: ScaledArray, blocks: tuple[int, ...]) -> jax.Array:
 
 def as_bits(move: Callable[[jax.Array], jax.Array], data: jax.Array) -> jax.Array:
     """`move(data)`, done on integers: XLA's CPU backend widens bfloat16 and FP8 before it sends them."""
-    if not jnp.issubdtype(data.dtype, jnp.floating) or (bits := jnp.finfo(data.dtype).bits) not in (8, 16):
+    bits = jnp.finfo(data.dtype).bits if is_float(data.dtype) else None
+    if bits != 8 and data.dtype != jnp.bfloat16:
         return move(data)
     return lax.bitcast_convert_type(move(lax.bitcast_convert_type(data, jnp.dtype(f"uint{bits}"))), data.dtype)

@@ -53,7 +53,9 @@ class _Operand:
         self._held = None if x.packed is None else split.cut(x.packed.block_shape)
         scale, scale_spec = None, PartitionSpec()
         if x.packed is not None and self._held is not None:
-            scale_spec = PartitionSpec(*(n if n and b > 0 else None for n, b in zip(split.names, self._held, strict=True)))
+            scale_spec = PartitionSpec(
+                *(n if n and b > 0 else None for n, b in zip(split.names, self._held, strict=True))
+            )
             scale = _placed(scale_in_blocks(x.packed, self._held), scale_spec, mesh)
         elif x.packed is not None:
             scale = float_scale(x.packed)
@@ -62,7 +64,9 @@ class _Operand:
 
     def on_shard(self, data: jax.Array, scale: jax.Array | None, expected: jax.Array | None) -> Value:
         x, blocks = self._x, _blocks.normalize(self._blocks, data.shape)
-        facts: dict[str, Any] = {"masked": x.masked} | ({} if expected is None else {"expected": Lazy(lambda: expected)})
+        facts: dict[str, Any] = {"masked": x.masked} | (
+            {} if expected is None else {"expected": Lazy(lambda: expected)}
+        )
         if x.packed is None:
             return Value(x.dtype, x.storage, None, data, blocks, **facts)
         packed = assemble(data, scale, x.packed.dtype, self._held, x.packed._filled)
@@ -82,7 +86,9 @@ def _shard_map(op: Op, *operands: Any) -> list[Any]:
     options, results = _compat.shard_map_options(op.params), Results(op)
     mesh, specs = options["mesh"], list(options["in_specs"])
     tracked = {i: _Operand(x, specs[i], mesh) for i, x in enumerate(operands) if isinstance(x, Value)}
-    arrays = [tracked[i].arrays if i in tracked else wide(x) if isinstance(x, Cell) else x for i, x in enumerate(operands)]
+    arrays = [
+        tracked[i].arrays if i in tracked else wide(x) if isinstance(x, Cell) else x for i, x in enumerate(operands)
+    ]
 
     def on_shard(i: int, shard: Any) -> Any:
         if i in tracked:
@@ -90,12 +96,16 @@ def _shard_map(op: Op, *operands: Any) -> list[Any]:
         return Cell(shard, operands[i].storage) if isinstance(operands[i], Cell) else shard
 
     def body(*shards: Any) -> tuple[Any, ...]:
-        ys, scales = results.export(op.interpreter.run(op.params["jaxpr"], [*map(on_shard, range(len(shards)), shards)]))
+        ys, scales = results.export(
+            op.interpreter.run(op.params["jaxpr"], [*map(on_shard, range(len(shards)), shards)])
+        )
         axes = tuple(name for name in mesh.axis_names if name in options["axis_names"])
         return ys, tuple(lax.pmax(scale, axes) for scale in scales)
 
     in_specs = tuple(tracked[i].specs if i in tracked else spec for i, spec in enumerate(specs))
-    mapped = jax.shard_map(body, **options | {"in_specs": in_specs, "out_specs": (options["out_specs"], PartitionSpec())})
+    mapped = jax.shard_map(
+        body, **options | {"in_specs": in_specs, "out_specs": (options["out_specs"], PartitionSpec())}
+    )
     hidden = frozenset().union(*(x.hidden for x in tracked.values()))
 
     def joined(y: Any, spec: PartitionSpec) -> Any:

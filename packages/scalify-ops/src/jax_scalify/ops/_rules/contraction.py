@@ -1,6 +1,7 @@
 """Matmuls and convolutions: narrow operands, float32 accumulation, and the scales applied afterwards."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,11 +34,13 @@ _GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 class _Geometry:
     """How many products add up in a result, and for each operand, its axes that are axes of the result.
 
-    Only a scale that varies along those alone can be taken out of the sum.
+    Only a scale that varies along those alone can be taken out of the sum. `paired` gives, for each axis of
+    the second operand that meets one of the first index by index, that axis.
     """
 
     terms: int
     kept: tuple[dict[int, int], dict[int, int]]
+    paired: dict[int, int]
 
 
 def _dot_geometry(op: Op) -> _Geometry:
@@ -47,18 +50,20 @@ def _dot_geometry(op: Op) -> _Geometry:
         free = [axis for axis in range(len(shape)) if axis not in (*summed, *shared)]
         kept.append({axis: i for i, axis in enumerate(shared)} | {axis: position + i for i, axis in enumerate(free)})
         position += len(free)
-    return _Geometry(math.prod(shapes[0][axis] for axis in contracted[0]), (kept[0], kept[1]))
+    paired = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
+    return _Geometry(math.prod(shapes[0][axis] for axis in contracted[0]), (kept[0], kept[1]), paired)
 
 
 def _conv_geometry(op: Op) -> _Geometry:
     (image, kernel, out), shape = op.params["dimension_numbers"], op.in_avals[1].shape
     batch = {image[0]: out[0]} if op.params["batch_group_count"] == 1 else {}
-    return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}))
+    paired = {kernel[1]: image[1]} if batch and op.params["feature_group_count"] == 1 else {}
+    return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}), paired)
 
 
 def _ragged_geometry(op: Op) -> _Geometry:
     (contracted, _), _ = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}))
+    return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}), {})
 
 
 def _contract(op: Op, geometry: _Geometry) -> Any:
@@ -74,8 +79,12 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
 
     dtype = result_storage(op.storage if op.storage.itemsize < 4 else pair[0].held.dtype)
     a, b = (x if isinstance(x, Value) else Value(_FLOAT32, dtype, None, jnp.asarray(x, _FLOAT32)) for x in pair)
-    if op.name == "dot_general" and not all(map(_factors, (a, b), geometry.kept)):
-        a, b = _balanced(op, a, b)
+    if not all(map(_factors, (a, b), geometry.kept)):
+        (kept_a, kept_b), paired = geometry.kept, geometry.paired
+        if not (_factors(a, [*kept_a, *paired.values()]) and _factors(b, [*kept_b, *paired])):
+            # Merging these scales would drop terms that are small in one operand and large in the other.
+            return op.result(op.compute()[0], expected=expected, blocks=layout)
+        a, b = _balanced(geometry, a, b)
     a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
     kinds = {a.held.dtype, b.held.dtype}
     direct = op.name == "dot_general" and kinds <= _GEMM_FP8
@@ -107,28 +116,25 @@ def _held_blocks(x: Value) -> Any:
     return x.blocks if x.packed is None else x.packed.block_shape
 
 
-def _factors(x: Value, kept: dict[int, int]) -> bool:
+def _factors(x: Value, kept: Container[int]) -> bool:
     return all(b < 0 or axis in kept for axis, b in enumerate(_held_blocks(x) or ()))
 
 
-def _balanced(op: Op, a: Value, b: Value) -> tuple[Value, Value]:
+def _balanced(geometry: _Geometry, a: Value, b: Value) -> tuple[Value, Value]:
     """Scales that vary along the contraction cannot be taken out of it. Move them all into one operand.
 
     Each term `a[k] * b[k]` stays as it is. Then a scale for each row of `a` and column of `b` loses
     only terms that are negligible in their sum.
     """
-    (sum_a, sum_b), (batch_a, batch_b) = op.params["dimension_numbers"]
-    shared = dict(zip((*sum_b, *batch_b), (*sum_a, *batch_a), strict=True))
+    (kept_a, kept_b), shared = geometry.kept, geometry.paired
     values = b.wide()
     size = peak(values, tuple(1 if axis in shared else -1 for axis in range(values.ndim)))
     size = jnp.clip(pow2_round(blocks.replicated(size), Pow2RoundMode.DOWN), 2.0**-126, 2.0**126)
 
-    def by_rows(x: Value, values: jax.Array, summed: Any) -> Value:
-        return Value(
-            x.dtype, x.storage, None, values, tuple(-1 if axis in summed else 1 for axis in range(values.ndim))
-        )
+    def by_rows(x: Value, values: jax.Array, kept: Container[int]) -> Value:
+        return Value(x.dtype, x.storage, None, values, tuple(1 if axis in kept else -1 for axis in range(values.ndim)))
 
-    return by_rows(a, a.wide() * _move_axes(size, shared, len(a.shape)), sum_a), by_rows(b, values / size, sum_b)
+    return by_rows(a, a.wide() * _move_axes(size, shared, len(a.shape)), kept_a), by_rows(b, values / size, kept_b)
 
 
 def _narrowed(x: Value, kept: dict[int, int], dtype: np.dtype) -> Value:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scalify.extend import Op, Rule, Value, assemble, blocks, is_filled, rebind, shards
+from jax_scalify.extend import Op, Rule, Value, assemble, is_filled, rebind, shards
 
-from .. import families
-from .._scales import largest_scale
+from .._scales import largest_scale, sum_scale
 from . import layouts
 
 
@@ -80,22 +79,11 @@ def _join(op: Op, *operands: Any) -> Any:
     """Entries from several operands in one array, under the largest of their scales."""
     floats = [x for x, aval in zip(operands, op.in_avals, strict=True) if aval.dtype == op.dtype()]
     facts = {"expected": largest_scale(op, *floats), "masked": any(map(op.is_mask, floats))}
-    return op.result(op.compute()[0], blocks=_joined_blocks(op), **facts)  # type: ignore[arg-type]
+    return op.result(op.compute()[0], blocks=layouts.joined(op), **facts)  # type: ignore[arg-type]
 
 
-def _joined_blocks(op: Op) -> Any:
-    rank = len(op.shape())
-    if op.name == "stack":
-        inner, axis = blocks.common(x.blocks for x in op.tracked), op.params["axis"]
-        return inner and (*inner[:axis], 1, *inner[axis:])
-    common = blocks.common(x.blocks for x in op.tracked if len(x.shape) == rank)
-    if common is None or op.name != "concatenate":
-        return common
-    # No block may straddle two operands.
-    axis = op.params["dimension"]
-    lengths = [aval.shape[axis] for aval in op.in_avals]
-    size = math.gcd(max(common[axis], 0), *lengths[:-1], 0 if common[axis] > 0 else lengths[-1])
-    return (*common[:axis], size or -1, *common[axis + 1 :])
+def _scatter_sum(op: Op, *operands: Any) -> Any:
+    return op.result(op.compute()[0], expected=sum_scale(op, *operands, terms=1), blocks=layouts.joined(op))
 
 
 def _each_unchanged(op: Op, *operands: Any) -> list[Any]:
@@ -105,9 +93,13 @@ def _each_unchanged(op: Op, *operands: Any) -> list[Any]:
 
 
 def _resharded(op: Op, x: Value) -> Value:
+    def move(bits: jax.Array) -> jax.Array:
+        # Without a barrier, the partitioner would move the floats that the bits are read from.
+        return rebind(op.eqn, [bits if bits.dtype == x.held.dtype else lax.optimization_barrier(bits)])[0]
+
     before, after = jax.typeof(x.held).sharding.mesh, op.eqn.outvars[0].aval.sharding.mesh
     if before == after or before.empty or after.empty:
-        return x.holding(shards.as_bits(lambda data: rebind(op.eqn, [data])[0], x.held))
+        return x.holding(shards.as_bits(move, x.held))
     # `auto_axes` changes the types of the mesh's axes. The scale goes along, and what was derived from it stays.
     data = rebind(op.eqn, [x.held])[0]
     if x.packed is None:
@@ -145,7 +137,7 @@ RULES = {
     "gather": Rule(_gather, "scale-preserving"),
     "pad": Rule(_pad, "scale-preserving"),
     **dict.fromkeys(_JOINING.split(), Rule(_join, "the largest scale")),
-    **dict.fromkeys(("scatter-add", "scatter-sub"), families.linear()),
+    **dict.fromkeys(("scatter-add", "scatter-sub"), Rule(_scatter_sum, "linear")),
     "scatter-mul": Rule(_join, "the largest scale"),
     **dict.fromkeys(("sort", "top_k", "approx_top_k"), Rule(_sorted, "each result keeps its operand's scale")),
 }
