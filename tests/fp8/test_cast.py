@@ -18,6 +18,11 @@ REFERENCES = {
     jnp.bfloat16: formats.format_info_bfloat16,
     jnp.float16: formats.format_info_binary16,
 }
+WITHOUT_NAN = {
+    jnp.float6_e2m3fn: formats.format_info_ocp_e2m3,
+    jnp.float6_e3m2fn: formats.format_info_ocp_e3m2,
+    jnp.float4_e2m1fn: formats.format_info_ocp_e2m1,
+}
 
 
 def assert_matches_gfloat(x, dtype, saturate):
@@ -44,6 +49,37 @@ def test_float32_is_rounded_once(dtype, saturate):
     ties = np.arange(2**20, dtype=np.uint32) << 12
     x = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
     assert_matches_gfloat(x[np.isfinite(x)], dtype, saturate)
+
+
+@pytest.mark.parametrize("dtype", WITHOUT_NAN)
+def test_fp6_and_fp4_match_gfloat_and_keep_nan(dtype):
+    info, x = WITHOUT_NAN[dtype], np.arange(2**16, dtype=np.uint16).view(np.float16)
+    clipped, strict = jax.jit(lambda x: [jsa.fp8.cast(x, dtype, saturate=each) for each in (True, False)])(x)
+    assert clipped.dtype == strict.dtype == E4M3
+    nan = np.isnan(x)
+    assert np.isnan(values(clipped)[nan]).all()
+    exact = x[~nan].astype(np.float64)
+    expected = gfloat.round_ndarray(info, np.clip(exact, -1e6, 1e6), sat=True)
+    np.testing.assert_array_equal(values(clipped)[~nan].view(np.uint64), expected.view(np.uint64))
+    # The largest value is odd, so the tie above it overflows.
+    overflows = np.abs(exact) >= (info.max + 2.0 ** (info.emax + 1)) / 2
+    np.testing.assert_array_equal(values(strict)[~nan], np.where(overflows, np.nan, expected))
+
+
+def test_a_format_with_scales_gives_a_scaled_array():
+    x = jnp.array([[7.5, 1.0], [6.0, 1.0]]) * 2.0**20
+    np.testing.assert_array_equal(np.asarray(jsa.fp8.cast(x, "mxfp4")) / 2**20, [[6, 1], [6, 1]])
+    strict = jsa.fp8.cast(x, "mxfp4", saturate=False)
+    np.testing.assert_array_equal(np.asarray(strict) / 2**20, [[np.nan, np.nan], [6, 1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("mxfp8", "e2m1"), ("int8", "e2m3"), ("mxfp6", "e2m3"), ("nvfp4", "e5m2")]
+)
+def test_an_array_of_a_named_format_is_cast_within_range(name, target):
+    x = np.array([[1, -1], [0, 0]], np.float32) * 3e-9
+    y = jax.jit(lambda x: jsa.fp8.cast(jsa.quantize(x, name), target))(x)
+    np.testing.assert_allclose(np.asarray(y, np.float64), x, rtol=0.1)
 
 
 def test_float64_is_rounded_once():
@@ -77,6 +113,7 @@ def test_rounding_survives_an_upcast_under_jit():
         (E4M3, -15.75, -15, -16, 3 / 4),
         (E4M3, 2.5 * 2**-9, 2 * 2**-9, 3 * 2**-9, 1 / 2),
         (E5M2, 2**-21, 0, 2**-16, 1 / 32),
+        ("e2m1", 4.5, 4, 6, 1 / 4),
     ],
 )
 def test_stochastic_rounding_has_no_bias(dtype, x, near, far, chance):

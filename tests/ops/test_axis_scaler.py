@@ -7,7 +7,7 @@ import pytest
 from support import half, normal, value
 
 import jax_scalify as jsa
-from jax_scalify.ops._axis_scaler import AxisScaler
+from jax_scalify.ops import AxisScaler
 
 FACTORS = np.array([[1, 3, 0.1], [1e4, 5, 7]], np.float32)
 SCALER = AxisScaler(FACTORS, ("a", "b"))

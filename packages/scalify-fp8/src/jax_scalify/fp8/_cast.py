@@ -1,16 +1,20 @@
 """Casts with a choice of rounding and of what happens on overflow."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
-from jax_scalify import ScaledArray, extend
-from jax_scalify.fp8._formats import find_format
-from jax_scalify.fp8._rounding import round_to_format
+from jax_scalify import Pow2RoundMode, ScaledArray, extend, quantize
+from jax_scalify.fp8._formats import ELEMENTS, FORMATS, find_format
+from jax_scalify.fp8._rounding import E4M3, has_nan, round_to_format
+from jax_scalify.fp8._storage import NVFP4, Microscaling
 
 
 def cast(x: Any, dtype: DTypeLike, *, saturate: bool = True, key: jax.Array | None = None) -> Any:
@@ -19,17 +23,35 @@ def cast(x: Any, dtype: DTypeLike, *, saturate: bool = True, key: jax.Array | No
     Args:
         x: An array, a ScaledArray or a pytree of them. A ScaledArray has its data cast and keeps its scale,
             as with `astype`. Leaves that are not floats are returned as they are.
-        dtype: E4M3, E5M2, their `fnuz` forms, bfloat16, float16 or float32, as a dtype or by name.
+        dtype: An FP8, FP6 or FP4 format, bfloat16, float16 or float32, as a dtype or by name. FP6 and FP4 have
+            no NaN, so their values come back in E4M3, which holds them exactly. A format that exists only with
+            scales, such as "mxfp4" or "int8", gives the ScaledArrays that `quantize` gives.
         saturate: Whether what is too large, infinities included, becomes the largest finite value.
             Otherwise it becomes infinite, or NaN in a format that has no infinity.
         key: A PRNG key, to round stochastically and without bias. The default rounds to nearest even.
     """
-    target = find_format(dtype)
+    scaled = _scaled_formats()
+    if isinstance(dtype, str) and dtype in scaled:
+        return quantize(x, scaled[dtype] if saturate else _without_saturation(dtype, scaled[dtype]), key=key)
+    target = find_format(dtype, others=scaled)
     leaves, structure = jax.tree.flatten(x, is_leaf=lambda leaf: isinstance(leaf, ScaledArray))
     keys = [None] * len(leaves) if key is None else jax.random.split(key, len(leaves))
     return jax.tree.unflatten(
         structure, [_cast_leaf(leaf, target, bool(saturate), key) for leaf, key in zip(leaves, keys, strict=True)]
     )
+
+
+def _scaled_formats() -> dict[str, extend.Format]:
+    contributed = {name: entry.value for name, entry in extend.contributions("scalify_formats").items()}
+    return {name: each for name, each in {**FORMATS, **contributed}.items() if name not in ELEMENTS}
+
+
+def _without_saturation(name: str, chosen: extend.Format) -> extend.Format:
+    if isinstance(chosen, Microscaling | NVFP4):
+        return replace(chosen, saturate=False)
+    if name not in FORMATS:
+        raise ValueError(f"The format {name!r} decides for itself what happens on overflow. Leave out saturate=False.")
+    return chosen  # int8 never clips
 
 
 def _cast_leaf(x: Any, dtype: np.dtype, saturate: bool, key: jax.Array | None) -> Any:
@@ -41,21 +63,40 @@ def _cast_leaf(x: Any, dtype: np.dtype, saturate: bool, key: jax.Array | None) -
     if not jnp.issubdtype(float if isinstance(x, float) else x.dtype, jnp.floating):
         return x
     x = jnp.asarray(x)
-    return extend.scaled_like(_round(extend.unscaled(x), key, dtype, saturate), x, dtype=dtype)
+    rounded = _round(extend.unscaled(x), key, dtype, saturate)
+    return extend.scaled_like(rounded, x, dtype=dtype if has_nan(dtype) else E4M3)
 
 
 def _parts_for(x: ScaledArray, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """The data and scale of `x`. Data that `quantize` spread over a larger range than `dtype`'s is moved down."""
-    excess = float(jnp.finfo(x.data.dtype).max) / float(jnp.finfo(dtype).max)
-    if x.dtype == x.data.dtype or excess <= 1:
-        return x.data, x.scale
-    scale = extend.float_scale(x.astype(dtype))
-    return extend.unscaled(x.data) / jnp.max(scale / extend.float_scale(x), initial=1), scale
+    data = x.data
+    excess: Any = _largest(data.dtype) / _largest(dtype)
+    if x.dtype == data.dtype or excess <= 1:
+        return data if jnp.issubdtype(data.dtype, jnp.floating) else data.astype(np.float32), x.scale
+    data = extend.unscaled(data.astype(np.float32))
+    if x.data.dtype == E4M3 and not has_nan(dtype):
+        # It may be FP6 that is held in E4M3, and lies low in that range already.
+        excess = jnp.maximum(extend.peak(data) / _largest(dtype), 1)
+    shift = extend.pow2_round(excess, Pow2RoundMode.UP)
+    if x.scale.dtype != jnp.float8_e8m0fnu:
+        return data / shift, extend.float_scale(x) * shift
+    # Added to the codes, since the CPU flushes the smallest of these scales. The top code is NaN.
+    code = lax.bitcast_convert_type(x.scale, np.uint8) + ((lax.bitcast_convert_type(shift, np.int32) >> 23) - 127)
+    return data / shift, lax.bitcast_convert_type(jnp.minimum(code, 255).astype(np.uint8), x.scale.dtype)
+
+
+def _largest(dtype: np.dtype) -> float:
+    """The largest magnitude that `quantize` leaves in data of `dtype`."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return float(jnp.iinfo(dtype).max)
+    return min(float(jnp.finfo(dtype).max), math.inf if dtype.itemsize == 1 else 2.0**15)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _round(x: jax.Array, key: jax.Array | None, dtype: np.dtype, saturate: bool) -> jax.Array:
-    return round_to_format(x, dtype, saturate=saturate, key=key)
+    with extend.unobserved():
+        rounded = round_to_format(x, dtype, saturate=saturate, key=key)
+    return extend.note_rounding(x, rounded, dtype=dtype)
 
 
 @_round.defjvp

@@ -16,8 +16,8 @@ FP8_FORMATS: Mapping[str, np.dtype] = {
 }
 ELEMENTS: Mapping[str, np.dtype] = {
     **FP8_FORMATS,
-    "e2m3": np.dtype(jnp.float6_e2m3fn),
-    "e3m2": np.dtype(jnp.float6_e3m2fn),
+    "e2m3": np.dtype("float6_e2m3fn"),
+    "e3m2": np.dtype("float6_e3m2fn"),
     "e2m1": np.dtype(jnp.float4_e2m1fn),
     "bfloat16": np.dtype(jnp.bfloat16),
     "float16": np.dtype(jnp.float16),

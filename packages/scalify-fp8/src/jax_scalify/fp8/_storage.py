@@ -3,8 +3,10 @@
 A format whose data has no code for NaN gives the whole block a NaN scale, so that no NaN turns into a number.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,22 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SMALLEST_SCALE = 2.0**-126  # the CPU flushes what is smaller
 _E2M1 = np.dtype(jnp.float4_e2m1fn)
 
+_Quantize = TypeVar("_Quantize", bound=Callable[..., ScaledArray])
+
+
+def _reported(quantize: _Quantize) -> _Quantize:
+    """Make a format's arithmetic appear in `jsa.ops.report` as one rounding."""
+
+    @wraps(quantize)
+    def reported(self: Any, x: jax.Array, *args: Any, **options: Any) -> ScaledArray:
+        with extend.unobserved():
+            y = quantize(self, x, *args, **options)
+            scale = geometry.spread(extend.float_scale(y), y.block_shape, y.shape)
+        extend.note_rounding(x, jax.tree.leaves(y)[0], scale, dtype=getattr(self, "element", None))
+        return y
+
+    return cast(_Quantize, reported)
+
 
 @dataclass(frozen=True)
 class Float8:
@@ -34,6 +52,11 @@ class Float8:
         nearest = extend.fill(x, self.element, x.dtype, block_shape, scale_dtype)
         if key is None:
             return nearest
+        return self._stochastic(x, nearest, key)
+
+    @partial(jax.jit, static_argnums=0, inline=True)
+    @_reported
+    def _stochastic(self, x: jax.Array, nearest: ScaledArray, key: jax.Array) -> ScaledArray:
         scale = geometry.spread(extend.float_scale(nearest), nearest.block_shape, x.shape)
         noisy = round_to_format(x / scale, self.element, saturate=True, key=key).astype(self.element)
         data = jnp.where(jnp.isfinite(nearest.data.astype(_FLOAT32)), noisy, nearest.data)
@@ -56,6 +79,7 @@ class Microscaling:
     saturate: bool = True
 
     @partial(jax.jit, static_argnames=("self", "block_shape"), inline=True)
+    @_reported
     def quantize(self, x: jax.Array, block_shape: Blocks = None, *, key: jax.Array | None = None) -> ScaledArray:
         blocks = _own_blocks(block_shape, x.shape, 32)
         largest = int(np.float32(jnp.finfo(self.element).max).view(np.int32))
@@ -77,6 +101,7 @@ class NVFP4:
     saturate: bool = True
 
     @partial(jax.jit, static_argnames=("self", "block_shape"), inline=True)
+    @_reported
     def quantize(self, x: jax.Array, block_shape: Blocks = None, *, key: jax.Array | None = None) -> ScaledArray:
         blocks, info = _own_blocks(block_shape, x.shape, 16), jnp.finfo(E4M3)
         top, low, high = float(jnp.finfo(_E2M1).max), float(info.smallest_subnormal), float(info.max)
@@ -99,21 +124,21 @@ class Int8:
     """Integers from -127 to 127. The largest magnitude becomes 127, unless `scale_dtype` asks for powers of two."""
 
     def quantize(self, x: jax.Array, block_shape: Blocks = None, *, key: jax.Array | None = None) -> ScaledArray:
-        return _to_int8(x, key, geometry.normalize(block_shape, x.shape), extend.current_config().scale_dtype)
+        return self._store(x, key, geometry.normalize(block_shape, x.shape), extend.current_config().scale_dtype)
 
-
-@partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _to_int8(x: jax.Array, key: jax.Array | None, blocks: Blocks, scale_dtype: np.dtype | None) -> ScaledArray:
-    if scale_dtype is None or scale_dtype == _FLOAT32:
-        # The upper bound keeps 127 times the scale finite.
-        scale = jnp.clip(extend.peak(x, blocks) / 127, _SMALLEST_SCALE, _FLOAT32_MAX / 127.0001)
-    else:
-        scale = extend.float_scale(extend.fill(x, np.dtype(np.int8), x.dtype, blocks, scale_dtype))
-    scaled = x / geometry.spread(scale, blocks, x.shape)
-    fits = jnp.abs(scaled) < 127.5
-    data = jnp.where(fits, jnp.clip(round_to_multiple(scaled, 1.0, key), -127, 127), 0).astype(np.int8)
-    scale = jnp.where(geometry.block_max(~fits, blocks), jnp.nan, scale).astype(scale_dtype or _FLOAT32)
-    return extend.assemble(data, scale, x.dtype, blocks, filled=True)
+    @partial(jax.jit, static_argnums=(0, 3, 4), inline=True)
+    @_reported
+    def _store(self, x: jax.Array, key: jax.Array | None, blocks: Blocks, scale_dtype: np.dtype | None) -> ScaledArray:
+        if scale_dtype is None or scale_dtype == _FLOAT32:
+            # The upper bound keeps 127 times the scale finite.
+            scale = jnp.clip(extend.peak(x, blocks) / 127, _SMALLEST_SCALE, _FLOAT32_MAX / 127.0001)
+        else:
+            scale = extend.float_scale(extend.fill(x, np.dtype(np.int8), x.dtype, blocks, scale_dtype))
+        scaled = x / geometry.spread(scale, blocks, x.shape)
+        fits = jnp.abs(scaled) < 127.5
+        data = jnp.where(fits, jnp.clip(round_to_multiple(scaled, 1.0, key), -127, 127), 0).astype(np.int8)
+        scale = jnp.where(geometry.block_max(~fits, blocks), jnp.nan, scale).astype(scale_dtype or _FLOAT32)
+        return extend.assemble(data, scale, x.dtype, blocks, filled=True)
 
 
 def _own_blocks(block_shape: Blocks, shape: tuple[int, ...], length: int) -> Blocks:

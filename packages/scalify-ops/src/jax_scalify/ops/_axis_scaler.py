@@ -215,9 +215,9 @@ def _check_rank(x: Any, names: Names, what: str) -> None:
 
 
 def _names_by_path(axes: Any, tree: Any) -> dict[str, Any]:
-    entries, structure = jax.tree.flatten_with_path(axes, is_leaf=_is_names)
+    entries, _ = jax.tree.flatten_with_path(axes, is_leaf=_is_names)
     try:
-        structure.flatten_up_to(tree)
+        jax.tree.map(lambda *_: None, axes, tree, is_leaf=_is_names)
     except ValueError as error:
         raise ValueError(f"axes must mirror the tree, with a tuple of names or None at each leaf: {error}") from None
     return {jax.tree_util.keystr(path, simple=True, separator="/"): names for path, names in entries}
