@@ -56,6 +56,20 @@ def test_divergence_is_an_error(text_file, capsys):
     assert "diverged in FP32" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_the_report_shows_where_divergence_began(text_file, tmp_path, capsys):
+    options = ["--steps", "5", "--precision", "fp32", "--learning-rate", "1e30", "--report", str(tmp_path / "step.txt")]
+    assert main([text_file, *TINY, *options]) == 1
+    assert "diverged in FP32" in capsys.readouterr().err
+    # The first update makes the weights about 1e30, and the first norm's variance overflows.
+    assert re.match(r"The first non-finite value: square .* from finite inputs", (tmp_path / "step.txt").read_text())
+
+
+def test_a_report_does_not_replace_the_text(text_file, capsys):
+    assert main([text_file, "--report", text_file]) == 2
+    assert "TEXT_FILE and --report are both" in capsys.readouterr().err
+
+
 def test_a_prediction_depends_on_no_later_token():
     model = GPT.init(jax.random.key(0), 10, Settings(width=16, context=4))
     first, second = jax.jit(GPT.__call__)(model, np.array([[1, 2, 3, 4], [1, 2, 9, 4]]))
@@ -104,6 +118,14 @@ def error_from(tmp_path, monkeypatch, capsys):
         ("--plot missing/loss.png", "the directory missing does not exist"),
         ("--plot folder.png", "it is a directory"),
         ("--plot loss.txt", "must end in one of"),
+        ("--report report.xyz", "must end in one of"),
+        ("--plot a.png --report a.png", "--plot and --report are both a.png"),
+        ("--save short.txt", "it exists"),
+        ("--save folder.png", "it is a directory"),
+        ("--save missing/run", "the directory missing does not exist"),
+        ("--save-every 5", "add --save"),
+        ("--resume missing", "cannot resume from missing"),
+        ("--resume short.txt", "not a safetensors file"),
     ],
 )
 def test_bad_arguments_fail_before_training(error_from, arguments, message):

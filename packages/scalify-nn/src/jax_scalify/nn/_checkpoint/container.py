@@ -134,7 +134,7 @@ def write_file(file: BinaryIO, arrays: Mapping[str, Any], metadata: dict[str, st
         )
     file.write(len(text).to_bytes(8, "little") + text)
     for name in order:
-        codes = _on_host(arrays[name]).ravel().view(np.uint8)
+        codes: np.ndarray = _on_host(arrays[name]).ravel().view(np.uint8)
         if layouts[name][0] == DTYPES["F4"]:
             codes = (codes[0::2] & 15) | (codes[1::2] << 4)
         file.write(codes.data)

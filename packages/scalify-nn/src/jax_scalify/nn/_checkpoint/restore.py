@@ -49,7 +49,7 @@ def into(like: Any, saved: Any, file: Path, own: bool) -> Any:
             "\n  ".join([f"{file} does not match `like`:", *faults[:_LISTED_FAULTS], *more])
             + "\nBuild and quantize `like` as the saved tree was, or leave it out to see what the checkpoint holds."
         )
-    return structure.unflatten([_load(leaf, target) for leaf, target in pairs])
+    return jax.tree.unflatten(structure, [_load(leaf, target) for leaf, target in pairs])
 
 
 def _leaves(saved: Any, path: Keys) -> Iterator[tuple[Keys, Any]]:
@@ -112,7 +112,7 @@ def _show(x: Any) -> str:
 def _load(leaf: Any, target: Any) -> Any:
     if isinstance(leaf, ScaledArray):
         # The file's structure, because `filled` is a fact about its data.
-        return jax.tree.structure(leaf).unflatten(map(_load, jax.tree.leaves(leaf), jax.tree.leaves(target)))
+        return jax.tree.unflatten(jax.tree.structure(leaf), map(_load, *map(jax.tree.leaves, (leaf, target))))
     if not isinstance(leaf, Pending):
         return target if isinstance(leaf, Function) else leaf
     sharding = _sharding(target)

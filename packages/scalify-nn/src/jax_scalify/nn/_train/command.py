@@ -1,138 +1,149 @@
-"""The command line of `scalify train`. Optax and Rich are imported only once the arguments have passed."""
+"""The command `scalify train`. Optax and Rich are imported only once the arguments have passed."""
+
+from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import math
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from jax_scalify.fp8 import Recipe
-from jax_scalify.nn._train import plot, text
+import jax_scalify as jsa
+from jax_scalify.nn._train import options, plot, resume, text
 from jax_scalify.nn._train.corpus import Corpus
+from jax_scalify.nn._train.resume import Experiment, Saved, Saver
 from jax_scalify.nn._train.settings import PRECISIONS, Settings
+
+if TYPE_CHECKING:
+    from jax_scalify.nn._train.loop import Run
 
 
 def main(argv: list[str]) -> int:
     """Train a small GPT on text, in FP32, FP16 and FP8 side by side."""
-    parser = _parser()
-    args = parser.parse_args(argv)
-    settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
-    if settings.width % settings.heads:
-        parser.error(f"--width {settings.width} must be a multiple of --heads {settings.heads}")
-    if args.precision and str(args.text_file).lower() in PRECISIONS and not args.text_file.exists():
-        parser.error("give several precisions with commas between, as in --precision fp32,fp16")
-    if settings.recipe != Settings.recipe and "fp8" not in (args.precision or PRECISIONS):
-        parser.error(f"--recipe {settings.recipe} applies to the fp8 run; add fp8 to --precision")
-    source = str(args.text_file or "Python's documentation")
     try:
-        content = text.read_text(args.text_file, args.encoding) if args.text_file else text.python_documentation()
-        corpus = Corpus.from_text(content, settings.context, source)
-        if args.plot:
-            plot.check_plot_path(args.plot)
-    except ValueError as error:
-        return _fail(str(error), status=2)
-    precisions = [precision for precision in PRECISIONS if precision in (args.precision or PRECISIONS)]
-    try:
-        return _train(precisions, source, corpus, settings, args.plot)
+        return _run(argv)
     except KeyboardInterrupt:
         return _fail("interrupted.", status=130)
 
 
-def _train(precisions: list[str], source: str, corpus: Corpus, settings: Settings, plot_path: Path | None) -> int:
+def _run(argv: list[str]) -> int:
+    parser = options.make_parser(main.__doc__)
+    args = parser.parse_args(argv)
+    try:
+        saved = Saved.read(args.resume) if args.resume else None
+        if saved:
+            # The checkpoint's settings stand in for the flags that are left out.
+            args = parser.parse_args(argv, argparse.Namespace(**dataclasses.asdict(saved.experiment.settings)))
+            args.precision, args.save = args.precision or saved.experiment.precisions, args.save or args.resume
+        settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
+        _check_flags(parser, args)
+        source = str(args.text_file or "Python's documentation")
+        content = text.read_text(args.text_file, args.encoding) if args.text_file else text.python_documentation()
+        experiment = Experiment.of(settings, [p for p in PRECISIONS if p in (args.precision or PRECISIONS)], content)
+        if saved:
+            experiment.check_same(saved.experiment, saved.path, source)
+        corpus = Corpus.from_text(content, settings.context, source)
+        _check_outputs(args)
+    except (ValueError, ImportError) as error:
+        return _fail(str(error), status=2)
+    return _train(args, experiment, saved, source, corpus)
+
+
+def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.width % args.heads:
+        parser.error(f"--width {args.width} must be a multiple of --heads {args.heads}")
+    if args.precision and str(args.text_file).lower() in PRECISIONS and not args.text_file.exists():
+        parser.error("give several precisions with commas between, as in --precision fp32,fp16")
+    if args.recipe != Settings.recipe and "fp8" not in (args.precision or PRECISIONS):
+        parser.error(f"--recipe {args.recipe} applies to the fp8 run; add fp8 to --precision")
+    if args.save_every and not args.save:
+        parser.error("--save-every needs a file; add --save FILE")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Find now what would fail, or destroy another file, after training."""
+    if args.plot:
+        plot.check_plot_path(args.plot)
+    if args.report:
+        jsa.ops.Report.check_path(args.report)
+    if args.save:
+        resume.check_save_path(args.save, args.resume)
+    files = {"TEXT_FILE": args.text_file, "--resume": args.resume, "--save": args.save}
+    files |= {"--plot": args.plot, "--report": args.report}
+    places = {flag: os.path.realpath(path) for flag, path in files.items() if path}
+    for first, second in itertools.combinations(places, 2):
+        if places[first] == places[second] and (first, second) != ("--resume", "--save"):
+            raise ValueError(f"{first} and {second} are both {files[second]}. Give {second} another name.")
+
+
+def _train(args: argparse.Namespace, experiment: Experiment, saved: Saved | None, source: str, corpus: Corpus) -> int:
     from jax_scalify.nn._train import display, loop
 
-    runs = loop.start(precisions, corpus, settings)
+    settings = experiment.settings
+    runs = loop.start(experiment.precisions, corpus, settings)
     display.show_setup(source, corpus, runs, settings)
-    display.show_progress(loop.train(runs, corpus, settings), runs, settings.steps)
+    if saved:
+        try:
+            saved.restore(runs)
+        except ValueError as error:
+            return _fail(f"cannot resume: {error}", status=2)
+        display.show_file(f"Resumed after step {max(saved.lengths)}", saved.path)
+    saver = Saver(args.save, experiment, runs, args.save_every or options.SAVE_EVERY) if args.save else None
+    stop = min(args.stop_after or settings.steps, settings.steps)
+    updates = loop.train(runs, corpus, settings, stop, saver.finish_step if saver else lambda: None)
+    if saver is None:
+        display.show_progress(updates, runs, settings.steps)
+    else:
+        try:
+            try:
+                display.show_progress(updates, runs, settings.steps)
+                saver.save()
+            except KeyboardInterrupt:
+                saver.save()
+                return _fail(f"interrupted after step {saver.step}. Continue with --resume {saver.path}", status=130)
+        except OSError as error:
+            return _fail(f"cannot save to {saver.path}: {error.strerror or error}. An earlier save is kept.", status=1)
+        display.show_file(f"Saved after step {saver.step}", saver.path)
+    return _conclude(args, runs, corpus, settings)
+
+
+def _conclude(args: argparse.Namespace, runs: list[Run], corpus: Corpus, settings: Settings) -> int:
+    from jax_scalify.nn._train import display
+
     losses = {run: run.held_out_loss(corpus, settings) for run in runs}
     display.show_results(losses)
     sound = [run for run in runs if math.isfinite(losses[run])]
+    diverged = [run for run in runs if run not in sound]
     if sound:
         display.show_sample(sound[-1], sound[-1].sample(corpus, settings))
-    if plot_path:
+
+    def write(what: str, path: Path, save: Callable[[Path], None]) -> int:
         try:
-            plot.save_plot(plot_path, {run.name: run.losses for run in runs}, {run.name: losses[run] for run in runs})
+            save(path)
         except OSError as error:
-            return _fail(f"cannot write the plot to {plot_path}: {error.strerror}.", status=1)
-        display.show_plot_path(plot_path)
-    if diverged := [run.name for run in runs if run not in sound]:
-        return _fail(f"training diverged in {', '.join(diverged)}. Try a lower --learning-rate.", status=1)
-    return 0
+            return _fail(f"cannot write {path}: {error.strerror}.", status=1)
+        display.show_file(what, path)
+        return 0
+
+    status = 0
+    if args.plot:
+        curves, held_out = {run.name: run.losses for run in runs}, {run.name: losses[run] for run in runs}
+        status |= write("Loss curves", args.plot, lambda path: plot.save_plot(path, curves, held_out))
+    if args.report:
+        subject = (diverged or runs)[-1]
+        status |= write(
+            f"Report on a step of the {subject.name} run", args.report, subject.report(corpus, settings).save
+        )
+    if diverged:
+        names = ", ".join(run.name for run in diverged)
+        return _fail(f"training diverged in {names}. Try a lower --learning-rate.", status=1)
+    return status
 
 
 def _fail(message: str, status: int) -> int:
     print(f"scalify train: error: {message}", file=sys.stderr)
     return status
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scalify train", description=main.__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="text to learn (default: Python's documentation)"
-    )
-    parser.add_argument("--encoding", metavar="NAME", help="of TEXT_FILE (default: detect UTF-8, UTF-16 or UTF-32)")
-    parser.add_argument(
-        "--precision",
-        type=_precisions,
-        action="extend",
-        metavar="LIST",
-        help=f"any of {', '.join(PRECISIONS)}, with commas between (default: all)",
-    )
-    parser.add_argument(
-        "--recipe",
-        type=str.lower,
-        choices=Recipe.names(),
-        default=Settings.recipe,
-        metavar="NAME",
-        help=f"of the fp8 run: one of {', '.join(Recipe.names())} (default: %(default)s)",
-    )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves to a PNG, SVG or PDF file")
-
-    training, model = parser.add_argument_group("training"), parser.add_argument_group("model size")
-    for group, name, convert, meaning in [
-        (training, "steps", _integer(1), "optimizer steps"),
-        (training, "seed", _integer(0), "of the weights, the batches and the sample"),
-        (training, "batch_size", _integer(1), "sequences in a step"),
-        (training, "learning_rate", _positive_number, "at the peak of the schedule"),
-        (model, "layers", _integer(1), "transformer blocks"),
-        (model, "width", _integer(1), "features for each character"),
-        (model, "heads", _integer(1), "attention heads"),
-        (model, "context", _integer(1), "characters in a sequence"),
-    ]:
-        group.add_argument(
-            "--" + name.replace("_", "-"),
-            type=convert,
-            default=getattr(Settings, name),
-            metavar="N",
-            help=f"{meaning} (default: %(default)s)",
-        )
-    return parser
-
-
-def _precisions(value: str) -> list[str]:
-    names = list(PRECISIONS) if value.lower() == "all" else [name.strip() for name in value.lower().split(",")]
-    for name in names:
-        if name not in PRECISIONS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not a precision; choose from {', '.join(PRECISIONS)}")
-    return names
-
-
-def _integer(lowest: int) -> Callable[[str], float]:
-    highest = 2**31 - 1  # JAX holds seeds and step counts in 32 bits.
-
-    def integer(value: str) -> int:
-        if not lowest <= int(value) <= highest:
-            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}, got {value}")
-        return int(value)
-
-    return integer
-
-
-def _positive_number(value: str) -> float:
-    try:
-        if 0 < float(value) < math.inf:
-            return float(value)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a positive number, got {value}")

@@ -36,7 +36,12 @@ def show_progress(updates: Iterator[Run], runs: Sequence[Run], steps: int) -> No
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "{task.fields[status]}", TimeRemainingColumn())
     with Progress(*columns, console=console, refresh_per_second=4) as progress:
-        tasks = {run: progress.add_task(run.name, total=steps, status="compiling") for run in runs}
+        tasks = {
+            run: progress.add_task(
+                run.name, total=steps, completed=len(run.losses), status="diverged" if run.diverged else "compiling"
+            )
+            for run in runs
+        }
         for run in updates:
             done = len(run.losses)
             progress.update(tasks[run], completed=done, status=_status(run))
@@ -52,7 +57,8 @@ def show_results(losses: Mapping[Run, float]) -> None:
         table.add_column(heading, justify="right")
     for run, loss in losses.items():
         change = ["" if run.name == "FP32" else f"{loss / reference - 1:+.2%}"] if reference else []
-        table.add_row(run.name, f"{loss:.4f}", *change, f"{run.step_seconds * 1e3:.1f} ms", f"{run.state_bytes:,}")
+        time = "-" if run.step_seconds is None else f"{run.step_seconds * 1e3:.1f} ms"
+        table.add_row(run.name, f"{loss:.4f}", *change, time, f"{run.state_bytes:,}")
     # A fixed width, because a narrow terminal would have digits cut off.
     Console(width=80).print(table)
 
@@ -61,8 +67,8 @@ def show_sample(run: Run, sample: str) -> None:
     _print(f"Sample from the {run.name} run:\n\n{sample}")
 
 
-def show_plot_path(path: Path) -> None:
-    _print(f"\nLoss curves: {path}")
+def show_file(what: str, path: Path) -> None:
+    _print(f"\n{what}: {path}")
 
 
 def _status(run: Run) -> str:

@@ -1,5 +1,6 @@
 """The training step, and the loop that takes it in several precisions on the same batches."""
 
+import copy
 import math
 import statistics
 import time
@@ -74,7 +75,7 @@ class Run:
         state = (model, self._optimizer.init(model))
         self.state: State = jsa.quantize(state, jnp.float16) if self._narrow else state
         if self._delayed:
-            self.state += (self._first_history(self.state[0], corpus.batch(settings, 0)),)
+            self.state = (self.state[0], self.state[1], self._first_history(self.state[0], corpus.batch(settings, 0)))
         self.losses: list[float] = []
         self._seconds: list[float] = []
 
@@ -92,8 +93,9 @@ class Run:
         return bool(self.losses) and not math.isfinite(self.losses[-1])
 
     @property
-    def step_seconds(self) -> float:
-        return statistics.median(self._seconds)
+    def step_seconds(self) -> float | None:
+        """None for a resumed run that had no step left."""
+        return statistics.median(self._seconds) if self._seconds else None
 
     @property
     def state_bytes(self) -> int:
@@ -110,17 +112,42 @@ class Run:
         tokens = generate(jsa.asarray(self.state[0]), jax.random.key(settings.seed), prompt, length)
         return corpus.decode(np.asarray(tokens))
 
+    def report(self, corpus: Corpus, settings: Settings) -> jsa.ops.Report:
+        """The numerics of the next step or, if the run diverged, of the step in which it did."""
+        run = self._before_divergence(corpus, settings) if self.diverged or not _is_finite(self.state) else self
+        return jsa.ops.report(self._step)(run.state, corpus.batch(settings, len(run.losses)))
+
+    def _before_divergence(self, corpus: Corpus, settings: Settings) -> "Run":
+        """Training is deterministic, so that state is found again and need not be kept."""
+        replay = copy.copy(self)
+        replay.restart(corpus, settings)
+        for step in range(len(self.losses)):
+            state, loss = self._step(replay.state, corpus.batch(settings, step))
+            if not _is_finite((state, loss)):
+                break
+            replay.state = state
+            replay.losses.append(float(loss))
+        return replay
+
+
+def _is_finite(tree: Any) -> bool:
+    return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(tree))
+
 
 def start(precisions: Sequence[str], corpus: Corpus, settings: Settings) -> list[Run]:
     """One run for each precision, all from the same weights."""
     return [Run(precision, corpus, settings) for precision in precisions]
 
 
-def train(runs: Sequence[Run], corpus: Corpus, settings: Settings) -> Iterator[Run]:
-    """Advance the runs in turn, and yield each after each of its steps. A run that diverges stops."""
-    for step in range(settings.steps):
+def train(
+    runs: Sequence[Run], corpus: Corpus, settings: Settings, stop: int, finish_step: Callable[[], None]
+) -> Iterator[Run]:
+    """Advance the runs in turn up to step `stop`, and yield each after each of its steps. A run that diverges stops."""
+    for step in range(max(len(run.losses) for run in runs), stop):
+        if not (active := [run for run in runs if not run.diverged]):
+            return
         batch = corpus.batch(settings, step)
-        for run in runs:
-            if not run.diverged:
-                run.advance(batch)
-                yield run
+        for run in active:
+            run.advance(batch)
+            yield run
+        finish_step()
