@@ -264,7 +264,8 @@ def test_a_plugins_format_is_a_target_of_cast(monkeypatch):
             return jsa.extend.fill(x, jnp.float16, x.dtype, block_shape)
 
     table = jsa.extend.contributions("scalify_formats")
-    monkeypatch.setitem(table, "halves", replace(table["int8"], value=Halves()))
+    extended = {**table, "halves": replace(table["int8"], value=Halves())}
+    monkeypatch.setattr(jsa.extend, "contributions", lambda hook: extended)
     assert jsa.fp8.cast(jnp.ones(2), "halves").data.dtype == jnp.float16
     with pytest.raises(ValueError, match="Leave out saturate"):
         jsa.fp8.cast(jnp.ones(2), "halves", saturate=False)
