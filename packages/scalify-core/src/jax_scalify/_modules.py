@@ -31,7 +31,8 @@ def keeping_updates(transform: Callable[[Function], Function], fun: Function) ->
         graph, state = nnx.split(nodes)
         paths = [path for path, _ in nnx.to_flat_state(state)]
 
-        def pure(variables: list[dict[int, Any]], fun: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
+        def pure(*args: Any, _nnx: tuple[list[dict[int, Any]], Function], **kwargs: Any) -> Any:
+            variables, fun = _nnx
             before = [variable[i] for i, variable in enumerate(variables)]
             copies = nnx.merge(graph, nnx.from_flat_state(dict(zip(paths, before, strict=True))), copy=True)
             remaining = iter(copies)
@@ -49,7 +50,7 @@ def keeping_updates(transform: Callable[[Function], Function], fun: Function) ->
         pure.__name__ = getattr(fun, "__name__", type(fun).__name__)
         # Each variable has a container of its own, so that its update is stored as it was.
         variables = [{i: variable} for i, (_, variable) in enumerate(nnx.to_flat_state(state))]
-        result, updates = transform(pure)(variables, fun, args, kwargs)
+        result, updates = transform(pure)(*args, _nnx=(variables, fun), **kwargs)
         if updates:
             nnx.update(nodes, nnx.from_flat_state({paths[i]: new for update in updates for i, new in update.items()}))
         return result

@@ -61,7 +61,9 @@ def _scalified(fun: Callable[..., Any]) -> Callable[..., Any]:
         call.__name__ = getattr(fun, "__name__", type(fun).__name__)
         with tracing(True):
             traced = trace(call, [_aval(x) for x in scaled], open_scaled=True)
-        return traced.results(_evaluate(traced, scaled, parts))
+        # Built anew, because the call may have used an argument up, as it does Equinox's State.
+        arguments = [jax.tree.unflatten(tree, leaves) for leaves, tree in flat]
+        return traced.results(_evaluate(traced, scaled, arguments))
 
     return scalified
 
