@@ -18,7 +18,7 @@ from jax_scalify.fp8._operands import EMULATED
 from jax_scalify.fp8._operation import Operation
 from jax_scalify.fp8._passes import narrow_product
 from jax_scalify.fp8._products import PRIMITIVES, product_of
-from jax_scalify.fp8._program import Program, on_plain_arrays
+from jax_scalify.fp8._program import Program, call_as_program, on_plain_arrays
 from jax_scalify.fp8._propagated import Bound, is_usable
 from jax_scalify.fp8._recipe import Recipe, find_recipe
 from jax_scalify.fp8._selection import Role, role_from_types
@@ -46,18 +46,17 @@ def autocast(fun: Callable[..., Any] | None = None, recipe: Recipe | str = "curr
     if not callable(fun):
         raise TypeError(f"autocast takes a function, not {fun!r}. To choose a recipe, write autocast(recipe=...).")
 
-    def call(fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            program = Program(fun, args, kwargs)
-            operations = choose(program, recipe)
-            _warn_if_idle(fun, operations.values())
-            return program.run(_marks(operations))
+    def run(program: Program) -> Any:
+        operations = choose(program, recipe)
+        _warn_if_idle(fun, operations.values())
+        return program.run(_marks(operations))
 
-        return rewrite(marked, _rules(recipe))(*args, **kwargs)
+    def marked(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call_as_program(run, fun, args, kwargs)
 
     @functools.wraps(fun, updated=())
     def converted(*args: Any, **kwargs: Any) -> Any:
-        return on_plain_arrays(call, fun, args, kwargs)
+        return rewrite(marked, _rules(recipe))(fun, *args, **kwargs)
 
     return converted
 
@@ -79,9 +78,13 @@ def explain(fun: Callable[..., Any], recipe: Recipe | str = "current") -> Callab
             floats = isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
             return floats or isinstance(x, jax.ShapeDtypeStruct)
 
+        def run(program: Program) -> Any:
+            found.extend(choose(program, recipe).values())
+            return program.run({})
+
         def look(inputs: dict[int, Any]) -> None:
             parts = jax.tree.unflatten(structure, [inputs.get(i, x) for i, x in enumerate(leaves)])
-            on_plain_arrays(lambda *parts: found.extend(choose(Program(*parts), recipe).values()), *parts)
+            on_plain_arrays(functools.partial(call_as_program, run), *parts)
 
         jax.eval_shape(look, {i: x for i, x in enumerate(leaves) if is_input(x)})
         return found

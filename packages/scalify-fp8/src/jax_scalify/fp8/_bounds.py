@@ -16,10 +16,14 @@ from jax import lax
 from jax.extend import core
 
 from jax_scalify import extend
-from jax_scalify.fp8._products import PRIMITIVES, Dot, product_of
+from jax_scalify.fp8._graph import contains
+from jax_scalify.fp8._products import PRIMITIVES, product_of
 from jax_scalify.fp8._propagated import Bound, known_peak
 
-_SAME_VALUES = frozenset({"broadcast_in_dim", "convert_element_type", "copy", "name", "stop_gradient"})
+_SAME_VALUES = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshard", "sharding_constraint", "stop_gradient"}
+    | {"normalised", "rebalance", "scaled_like", "set_scaling", "stop_scaling"}  # annotations for `scalify`
+)
 _MOVES = _SAME_VALUES | {"reshape", "transpose", "squeeze", "slice", "split", "rev", "neg", "abs"}
 _CHOICES = frozenset({"max", "min", "concatenate", "select_n"})
 _AT_MOST_ONE = frozenset({"tanh", "logistic", "erf", "sin", "cos"})
@@ -47,6 +51,7 @@ class Provenance:
 
     def __init__(self) -> None:
         self._steps: dict[int, tuple[Any, _Step]] = {}
+        self._rows: dict[int, tuple[Any, Any, Any]] = {}
 
     def rules(self) -> dict[str, Callable[..., Any]]:
         def record(*operands: Any) -> Any:
@@ -71,16 +76,12 @@ class Provenance:
         """Functions such as `relu` keep their derivative, and are evaluated once more for the record."""
         call: Any = extend.current_site().eqn
 
-        def has_product(eqn: Any) -> bool:
-            inner = (each for body in core.jaxprs_in_params(eqn.params) for each in body.eqns)
-            return eqn.primitive.name in PRIMITIVES or any(map(has_product, inner))
-
         def apply(eqn: Any, operands: list[Any]) -> list[Any]:
             if eqn.primitive.name == "jit":
                 return extend.walk(eqn.params["jaxpr"], operands, apply)
             return self.noted(eqn, operands, extend.rebind(eqn, operands))
 
-        if call.effects or has_product(call):
+        if call.effects or contains(call, PRIMITIVES):
             return NotImplemented
         results, frozen = extend.rebind(call, operands), [lax.stop_gradient(x) for x in operands]
         copies = extend.walk(call.params["call_jaxpr"], frozen, apply)
@@ -128,7 +129,6 @@ class Provenance:
 
     def _of_dot(self, step: _Step, depth: int) -> Bound | None:
         dot = product_of(step.eqn)
-        assert isinstance(dot, Dot)
         for side, x in enumerate(step.operands):
             other, axes = step.operands[1 - side], frozenset(dot.summed[side])
             if self._softmax_axes(x) == axes:  # a weighted mean
@@ -150,6 +150,8 @@ class Provenance:
 
     def _softmax_axes(self, x: Any) -> frozenset[int] | None:
         name, operands, _ = self._step(self._source(x))
+        if name == "reshape" and x.ndim and jnp.shape(operands[0])[-1:] == x.shape[-1:]:  # as for groups of heads
+            return frozenset({x.ndim - 1}) if self._softmax_axes(operands[0]) == {operands[0].ndim - 1} else None
         if name != "div" or (summed := self._summed(operands[1])) is None or jnp.shape(operands[0]) != x.shape:
             return None
         terms, axes = self._source(summed[0]), summed[1]
@@ -198,7 +200,7 @@ class Provenance:
             if not squared or jnp.shape(r) != _kept(c.shape, axes) or terms.shape != c.shape:
                 continue
             if self._same(operands[0], c) or self._is_centred(c, operands[0], axes):
-                return _Normalised(functools.partial(_row_length, squares, r, power, gains), axes, len(gains) / 2)
+                return _Normalised(functools.partial(self._row_length, squares, r, power, gains), axes, len(gains) / 2)
         return None
 
     def _is_centred(self, c: Any, x: Any, axes: frozenset[int]) -> bool:
@@ -229,12 +231,15 @@ class Provenance:
         alike = bool(pairs) and first.eqn.params.get("axes") == second.eqn.params.get("axes")
         return alike and all(self._same(x, y, depth - 1) for x, y in pairs)
 
-
-def _row_length(squares: Any, r: Any, power: int, gains: list[Bound]) -> jax.Array:
-    """Read from the normalisation's own statistics, so that it also holds where epsilon outweighs the variance."""
-    squares, r = (extend.unscaled(lax.stop_gradient(x)) for x in (squares, r))
-    lengths = jnp.sqrt(squares) * jnp.abs(r.reshape(squares.shape)) ** power
-    return functools.reduce(operator.mul, [gain.value() for gain in gains], jnp.max(lengths, initial=0))
+    def _row_length(self, squares: Any, r: Any, power: int, gains: list[Bound]) -> jax.Array:
+        """Read from the normalisation's own statistics, so that it follows an epsilon that outweighs the variance."""
+        rows, key, state = self._rows, id(r), (id(squares), power, core.get_opaque_trace_state())
+        longest = rows[key][2]() if key in rows and rows[key][1] == state else None
+        if longest is None:
+            sums, factors = (extend.unscaled(lax.stop_gradient(x)) for x in (squares, r))
+            longest = jnp.max(jnp.sqrt(sums) * jnp.abs(factors.reshape(sums.shape)) ** power, initial=0)
+            rows[key] = weakref.ref(r, lambda _: rows.pop(key, None)), state, weakref.ref(longest)
+        return functools.reduce(operator.mul, [gain.value() for gain in gains], longest)
 
 
 def _projected(x: _Normalised, weight: Any, terms: int) -> Bound:

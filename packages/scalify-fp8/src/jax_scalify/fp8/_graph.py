@@ -1,6 +1,6 @@
 """A traced function as one flat dataflow graph, with calls and control flow opened up."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -75,6 +75,12 @@ def _phase(eqn: core.JaxprEqn, phase: Phase) -> Phase:
         elif entry.name == "rematted_computation":
             phase = "recomputed"
     return phase
+
+
+def contains(eqn: core.JaxprEqn, names: Collection[str]) -> bool:
+    """Whether `eqn` is one of the named primitives, or holds one at any depth."""
+    inner = (each for body in core.jaxprs_in_params(eqn.params) for each in body.eqns)
+    return eqn.primitive.name in names or any(contains(each, names) for each in inner)
 
 
 def reach(

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scalify import extend, rewrite
-from jax_scalify.fp8._graph import Node, reach
-from jax_scalify.fp8._program import Program, on_plain_arrays
+from jax_scalify.fp8._graph import Node, contains, reach
+from jax_scalify.fp8._program import Program, call_as_program, on_plain_arrays
 from jax_scalify.fp8._query import peak_query
 
 _SLOT = "scalify_slot_"
@@ -62,7 +62,7 @@ def with_history(fun: Callable[..., Any]) -> Callable[..., tuple[Any, History]]:
             )
         if history is not None and history.bits.dtype != jnp.int32:
             raise TypeError(f"This History holds {history.bits.dtype}, not int32. Keep it out of casts and optimizers.")
-        return on_plain_arrays(_step, history, fun, args, kwargs)
+        return on_plain_arrays(_call, history, fun, args, kwargs)
 
     return stateful
 
@@ -82,6 +82,21 @@ def _no_history(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+@jax.custom_batching.custom_vmap
+def _batch_max(x: jax.Array) -> jax.Array:
+    """`x`, or under `vmap` its maximum over the batch."""
+    return x
+
+
+_batch_max.def_vmap(lambda _, batched, x: (_batch_max(x.max(0) if batched[0] else x), False))
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+_without_derivative.defjvp(_no_history)
 _remembered_p = peak_query("fp8_remembered_peak", _no_history)
 # The maximum over every enclosing `vmap`, which leaves the history unbatched.
 _batch_peak_p = peak_query("fp8_batch_peak", extend.peak)
@@ -93,8 +108,18 @@ RULES = {
 }
 
 
-def _step(history: History | None, fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Any, History]:
-    program = Program(fun, args, kwargs)
+def _call(history: History | None, fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Any, History]:
+    histories = []
+
+    def run(program: Program) -> Any:
+        result, updated = _step(history, program)
+        histories.append(updated)
+        return result
+
+    return call_as_program(run, fun, args, kwargs), histories[0]
+
+
+def _step(history: History | None, program: Program) -> tuple[Any, History]:
     slots = _name_slots(program)
     if history is None:
         names, length = tuple(dict.fromkeys(slots.values())), max((x.eqn.params["length"] for x in slots), default=1)
@@ -109,25 +134,54 @@ def _step(history: History | None, fun: Callable[..., Any], args: tuple, kwargs:
             f"This History has no entry for {', '.join(missing[:3])}: it comes from another model, or from a call "
             "without gradients. Pass None to start one for this function."
         )
-    known = lax.bitcast_convert_type(past.max(axis=1), jnp.float32)
-    known, seen = jnp.where(known > 0, known, _UNSEEN_PEAK), jax.new_ref(jnp.full(len(names), -1, jnp.int32))
-
-    def answer(x: jax.Array, _: jax.Array) -> jax.Array:
-        site = extend.current_site()
-        mark = next((scope for scope in reversed(site.scope) if scope.startswith(_SLOT)), None)
-        row = _no_history() if mark is None else int(mark.removeprefix(_SLOT))
-        peak = _batch_peak_p.bind(extend.unscaled(x))
-        shards = tuple(sorted(jax.typeof(peak).manual_axis_type.varying, key=str))
-        peak = lax.pmax(peak, shards) if shards else peak
-        seen[row] = jnp.maximum(seen[row], lax.bitcast_convert_type(peak, jnp.int32))
-        peak = peak if history is None else known[row]
-        return lax.pcast(peak, shards, to="varying") if shards else peak
-
+    largest = lax.bitcast_convert_type(past.max(axis=1), jnp.float32)
+    known = None if history is None else jnp.where(largest > 0, largest, _UNSEEN_PEAK)
     scopes = {node.address: f"{_SLOT}{names.index(name)}" for node, name in slots.items()}
-    result = rewrite(lambda: program.run(scopes), {_remembered_p: answer})()
-    newest = jax.freeze(seen)[:, None]
+    result, seen = _answered(lambda: program.run(scopes), known, len(names))
+    newest = _batch_max(seen)[:, None]
     # An operand that this step did not reach, as in a branch not taken, keeps its history.
     return result, History(jnp.where(newest < 0, past, jnp.concatenate([newest, past[:, :-1]], axis=1)), names)
+
+
+def _answered(call: Callable[[], Any], known: jax.Array | None, count: int) -> tuple[Any, jax.Array]:
+    """The result of `call`, its questions answered from `known`, and the bits of each slot's peak, or -1 if unasked."""
+    seen = jax.new_ref(jnp.full(count, -1, jnp.int32))
+
+    def answer(x: jax.Array, _: jax.Array) -> jax.Array:
+        mark = next((scope for scope in reversed(extend.current_site().scope) if scope.startswith(_SLOT)), None)
+        row = _no_history() if mark is None else int(mark.removeprefix(_SLOT))
+        peak = _batch_peak_p.bind(extend.unscaled(x))
+        shards = jax.sharding.get_abstract_mesh().manual_axes
+        peak = lax.pmax(peak, shards) if shards else peak
+        seen[row] = jnp.maximum(seen[row], lax.bitcast_convert_type(peak, jnp.int32))
+        peak = peak if known is None else known[row]
+        varying = tuple(sorted(jax.typeof(x).manual_axis_type.varying, key=str))
+        return lax.pcast(peak, varying, to="varying") if varying else peak
+
+    def inline(*operands: Any) -> Any:
+        # Custom derivatives have done their work by now, and JAX cannot write a Ref from inside one.
+        eqn: Any = extend.current_site().eqn
+        if not contains(eqn, [_remembered_p.name]):
+            return extend.rebind(eqn, operands)
+        args = [_without_derivative(x) if isinstance(x, jax.Array) else x for x in operands]
+        return rewrite(lambda: extend.walk(eqn.params["call_jaxpr"], args, extend.rebind), rules)()
+
+    def sharded(
+        *operands: Any, jaxpr: Any, mesh: Any, in_specs: Any, out_specs: Any, check_vma: bool, **rest: Any
+    ) -> Any:
+        # Nor can it close over one in a `shard_map`, so the shards have a Ref of their own.
+        def body(known: jax.Array | None, *shards: Any) -> Any:
+            return _answered(lambda: tuple(extend.walk(jaxpr, shards, extend.rebind)), known, count)
+
+        axes = rest["newly_manual_axes"] if "newly_manual_axes" in rest else rest["manual_axes"]
+        specs = {"in_specs": (jax.P(), *in_specs), "out_specs": (out_specs, jax.P())}
+        results, peaks = jax.shard_map(body, mesh=mesh, axis_names=axes, check_vma=check_vma, **specs)(known, *operands)
+        seen[...] = jnp.maximum(seen[...], peaks)
+        return results
+
+    rules: dict[Any, Any] = {_remembered_p: answer, "shard_map": sharded}
+    rules |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), inline)
+    return rewrite(call, rules)(), jax.freeze(seen)
 
 
 def _name_slots(program: Program) -> dict[Node, str]:

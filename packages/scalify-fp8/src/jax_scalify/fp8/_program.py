@@ -45,6 +45,15 @@ class Program:
         return traced.results(extend.walk(add_scopes(traced.jaxpr, scopes), [], extend.rebind, traced.consts))
 
 
+def call_as_program(run: Callable[[Program], Any], fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Call `fun` by tracing it and letting `run` make the call. Updates to NNX modules are written back."""
+
+    def transform(fun: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: run(Program(fun, args, kwargs))
+
+    return extend.keeping_updates(transform, fun)(*args, **kwargs)
+
+
 def on_plain_arrays(call: Callable[..., Any], *parts: Any) -> Any:
     """`call(*parts)`, under `scalify` if there are ScaledArrays among them."""
 

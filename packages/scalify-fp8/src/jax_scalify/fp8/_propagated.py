@@ -5,6 +5,7 @@ So a few rows are compared with it at run time, and the tensor is measured after
 """
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
 from jax_scalify import extend
 from jax_scalify.extend import Lazy, Limit, Op, Rule, Value
@@ -20,6 +22,8 @@ from jax_scalify.fp8._query import peak_query
 _SAMPLED_ROWS = 4
 # A bound is not tried unless it is expected to pass the check by this many bits.
 _SPARE = 2
+
+_answers: weakref.WeakKeyDictionary[Value, tuple[Any, jax.Array]] = weakref.WeakKeyDictionary()
 
 
 class Bound(NamedTuple):
@@ -42,14 +46,17 @@ def is_usable(slack: float, dtype: Any) -> bool:
 
 def propagated_peak(x: jax.Array, dtype: np.dtype, bound: jax.Array | None) -> jax.Array:
     """A magnitude that `x` does not exceed, and that is close enough for a cast to `dtype`."""
-    if bound is not None:
-        return _checked(extend.unscaled(x), bound, dtype)
-    return known_peak(x, dtype)
+    hints = () if bound is None else (bound,)
+    return _known_peak_p.bind(x, *hints, dtype=dtype) if extend.inside_scalify() else _on_plain(x, *hints, dtype=dtype)
 
 
-def known_peak(x: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
-    """What `scalify` knows of the magnitude of `x`, or else a measurement. Without `dtype`, it is within a bit."""
-    return _known_peak_p.bind(x, dtype=dtype) if extend.inside_scalify() else extend.peak(x)
+def known_peak(x: jax.Array) -> jax.Array:
+    """The magnitude of `x`, or at most twice that: from its scale if it is quantized, and else measured."""
+    return _known_peak_p.bind(x, dtype=None) if extend.inside_scalify() else extend.peak(x)
+
+
+def _on_plain(x: jax.Array, bound: jax.Array | None = None, *, dtype: Any) -> jax.Array:
+    return extend.peak(x) if bound is None else _checked(x, bound.max() if bound.ndim else bound, dtype)
 
 
 def _checked(x: jax.Array, bound: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -58,8 +65,9 @@ def _checked(x: jax.Array, bound: jax.Array, dtype: np.dtype) -> jax.Array:
         return extend.peak(x)
     with extend.unobserved():
         rows = x.reshape(-1, x.shape[-1])
-        sample = lax.slice_in_dim(rows, 0, None, -(-len(rows) // _SAMPLED_ROWS))
-        near = jnp.all(jnp.any(jnp.abs(sample) >= bound * 2.0 ** -_reach(dtype), axis=1)) & jnp.isfinite(bound)
+        sample = jnp.abs(lax.slice_in_dim(rows, 0, None, -(-len(rows) // _SAMPLED_ROWS)).astype(jnp.float32))
+        near = jnp.all(jnp.any(sample >= bound * 2.0 ** -_reach(dtype), axis=1))
+        near &= jnp.all(sample <= bound) & jnp.isfinite(bound)
         known = jnp.where(near, bound, 0).astype(jnp.float32)
         return lax.cond(near, lambda: known, lambda: known + extend.peak(x))
 
@@ -77,14 +85,21 @@ def _usable_limit(x: Any, dtype: Any) -> Limit | None:
     return x.limit if known and is_usable(x.limit.slack, dtype) else None
 
 
-def _known_peak(op: Op, x: Value) -> jax.Array:
-    dtype = op.params["dtype"]
+def _known_peak(op: Op, x: Any, bound: Any = None) -> jax.Array:
+    dtype, bound = op.params["dtype"], None if bound is None else extend.wide(bound)
+    if not isinstance(x, Value):
+        return _on_plain(x, bound, dtype=dtype)
     if _fills(x):
         top = min(float(jnp.finfo(x.held.dtype).max), 2.0**15 if x.held.dtype.itemsize > 1 else math.inf)
         return extend.float_scale(x.packed).astype(jnp.float32) * top  # type: ignore[arg-type]
     limit = _usable_limit(x, dtype)
-    # A value is measured once, however many products it enters.
-    return x.peak() if limit is None else _checked(x.wide(), limit.bound(), dtype)
+    if x.peak.done or (bound is None and limit is None):
+        return x.peak()
+    # A value is checked once, as it is measured once, however many products it enters.
+    key = dtype, get_opaque_trace_state()
+    if x not in _answers or _answers[x][0] != key:
+        _answers[x] = key, _on_plain(x.wide(), limit.bound() if limit and bound is None else bound, dtype=dtype)
+    return _answers[x][1]
 
 
 def with_limit(y: jax.Array, pair: Sequence[Any], operands: Sequence[Any], terms: int, slack: float) -> jax.Array:
@@ -108,7 +123,7 @@ def _limit(op: Op, y: Any, largest_term: Any, *operands: Any) -> Any:
     return y.but(limit=Limit.of(bound, slack, contraction=True), expected=expected)
 
 
-_known_peak_p = peak_query("fp8_known_peak", lambda x, *, dtype: extend.peak(x))
+_known_peak_p = peak_query("fp8_known_peak", _on_plain)
 _limit_p = extend.annotation("fp8_limit")
 
 RULES = {
