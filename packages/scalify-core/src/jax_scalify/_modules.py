@@ -30,9 +30,10 @@ def keeping_updates(transform: Callable[[Function], Function], fun: Function) ->
         # As a graph, not as pytrees, so that a variable that two layers share stays one.
         graph, state = nnx.split(nodes)
         paths = [path for path, _ in nnx.to_flat_state(state)]
+        keyword = f"_nnx{len(kwargs)}"  # a nested transform gets one more keyword, and so another name
 
-        def pure(*args: Any, _nnx: tuple[list[dict[int, Any]], Function], **kwargs: Any) -> Any:
-            variables, fun = _nnx
+        def pure(*args: Any, **kwargs: Any) -> Any:
+            variables, fun = kwargs.pop(keyword)
             before = [variable[i] for i, variable in enumerate(variables)]
             copies = nnx.merge(graph, nnx.from_flat_state(dict(zip(paths, before, strict=True))), copy=True)
             remaining = iter(copies)
@@ -50,7 +51,7 @@ def keeping_updates(transform: Callable[[Function], Function], fun: Function) ->
         pure.__name__ = getattr(fun, "__name__", type(fun).__name__)
         # Each variable has a container of its own, so that its update is stored as it was.
         variables = [{i: variable} for i, (_, variable) in enumerate(nnx.to_flat_state(state))]
-        result, updates = transform(pure)(*args, _nnx=(variables, fun), **kwargs)
+        result, updates = transform(pure)(*args, **kwargs, **{keyword: (variables, fun)})
         if updates:
             nnx.update(nodes, nnx.from_flat_state({paths[i]: new for update in updates for i, new in update.items()}))
         return result
