@@ -182,3 +182,9 @@ def test_shards_share_one_history():
     step = jax.jit(with_history(sharded))
     _, history = step(step(None, PARAMS, XS / 2, GS)[1], PARAMS, XS, GS)
     assert newest(history) == {"input": 100, "weight": 3, "gradient": 50}
+
+
+def test_the_gradient_inside_autocast():
+    step = jax.jit(with_history(autocast(jax.grad(lambda p, x, g: jnp.sum(jnp.tanh(x @ p["w"] / 300) * g)), "delayed")))
+    result, _ = step(step(None, PARAMS, XS[0], GS[0])[1], PARAMS, XS[0], GS[0])
+    np.testing.assert_allclose(result["w"], 4 * 100 * 7 / 300 / np.cosh(1) ** 2, rtol=0.15)

@@ -133,3 +133,12 @@ def test_a_scanned_stack_under_vmap_leaks_no_tracer():
     with jax.checking_leaks():
         y = jax.jit(jax.vmap(autocast(model, "propagated"), (None, 0)))(stacked, X)
     assert error(y, model(stacked, X)) < 0.06
+
+
+def test_a_small_layer_in_a_stack_under_one_scale():
+    def model(stacked, x):
+        return jax.lax.map(lambda w: x @ w, stacked)[1], x @ stacked[1]
+
+    stacked = jnp.stack([MLP[1], MLP[1] * 2.0**-18])
+    results = jax.jit(autocast(model, "propagated"))(jsa.quantize(stacked, jnp.float16), X)
+    assert error(results, model(stacked, X)) < 0.05

@@ -19,13 +19,14 @@ class Program:
     """`fun(*args, **kwargs)`, traced. It closes over its arguments, so `fun` sees the objects that it was given."""
 
     def __init__(self, fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        self._traced = extend.trace(lambda: fun(*args, **kwargs), [])
-        self.nodes, inputs = build_graph(self._traced.jaxpr)
+        # First, because an Equinox state cannot be flattened once it has been used.
         paths = {
             id(leaf): jax.tree_util.keystr(path, simple=True, separator="/")
             for argument in (fun, kwargs, *args)
             for path, leaf in jax.tree.leaves_with_path(argument)
         }
+        self._traced = extend.trace(lambda: fun(*args, **kwargs), [])
+        self.nodes, inputs = build_graph(self._traced.jaxpr)
         self._paths = {node: paths.get(id(x), "") for node, x in zip(inputs, self._traced.consts, strict=True)}
 
     def input_behind(self, node: Node) -> Node | None:
