@@ -111,7 +111,10 @@ def test_backward_pass_with_fp8_matmuls():
         ("float8_e5m2", True),
     }
     assert {row.source for row in rows(found, "cast")} == {line_of(loss, "tanh")}
+    (forward,) = rows(found, "dot_general", backward=False)
+    assert forward.rms == pytest.approx(np.sqrt(np.mean((np.asarray(x) @ np.asarray(w)) ** 2)), rel=0.05)
     assert rows(found, "dot_general", backward=True)
+    assert {row.name for row in found.rows}.isdisjoint({"stop_scaling", "scaled_like", "reduce_max"})
     assert {row.scope for row in found.rows} == {""}
 
 
@@ -214,3 +217,45 @@ def test_misuse():
         report(X)
     with pytest.raises(TypeError, match="cannot run under jit"):
         jax.jit(report(jnp.sin))(X)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("mxfp6", "float6_e2m3fn"), ("nvfp4", "float4_e2m1fn"), ("int8", "int8")])
+def test_named_formats(name, dtype):
+    x = np.tile(X, 4)
+    found = report(lambda x: jsa.quantize(x, name))(x)
+    (row,) = rows(found, "cast", shape=x.shape)
+    stored = np.asarray(found.result)
+    assert (row.dtype, row.underflow) == (dtype, (stored == 0).mean())
+    assert row.rms == pytest.approx(np.sqrt(np.mean(stored**2)))
+    assert report(lambda x: x)(found.result).rows[0].rms == pytest.approx(row.rms)
+    assert "<svg" in found.html()
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_arrays(kind):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(kind,))
+    x = RNG.normal(size=(8, 1024)).astype(np.float32)
+    with jax.set_mesh(mesh):
+        found = report(jnp.negative)(jax.device_put(x, jax.P(None, "data")))
+    assert found.rows[-1].rms == pytest.approx(np.sqrt(np.mean(x**2)))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_inside_shard_map(scaled):
+    def body(x):
+        return lax.psum(lax.fori_loop(0, 2, lambda _, x: jnp.exp(x), x), "data")
+
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    fun = jsa.scalify(jax.shard_map(body, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P()))
+    x = np.array([0, 0, 0, 0, 0, 0, 0, 5], np.float32)
+    found = report(fun)(jsa.quantize(x, jnp.float16) if scaled else x)
+    assert (found.first.name, found.first.passes, found.first.overflow) == ("exp", 2, 1 / 16)
+    np.testing.assert_allclose(np.asarray(found.result), [4 * np.e, np.inf], rtol=1e-3)
+
+
+def test_shards_that_branch_differently():
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    body = lambda x: lax.cond(x[0] > 1, jnp.square, lambda x: x * 3, x)  # noqa: E731
+    found = report(jax.shard_map(body, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")))(np.arange(4.0))
+    np.testing.assert_array_equal(found.result, [0, 3, 4, 9])
+    assert rows(found, "cond")[0].largest == 9

@@ -138,7 +138,8 @@ def test_fp16_overflows_only_without_scalify():
 def test_the_top_line_says_when():
     assert "iteration 2" in run(later_line_of_an_earlier_pass, scaled=False).headline
     assert "backward pass" in run(in_the_backward_pass, scaled=False).headline
-    assert "does not show in the results" in run(skipped, scaled=False).headline
+    assert "discarded" in run(skipped, scaled=False).headline
+    assert "absorbed" in run(lambda x: 1 / jnp.exp(x * 30), scaled=False).headline
 
 
 MASKS = {

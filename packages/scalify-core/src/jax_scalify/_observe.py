@@ -28,7 +28,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 # These round nothing, so they need not be computed again in float32.
 _MOVES = """
     broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split
-    squeeze stop_gradient transpose
+    squeeze transpose
 """
 
 
@@ -43,6 +43,7 @@ class Observation:
       source: the user's `file:line`.
       scope: the enclosing `jax.named_scope`s, outermost first.
       iteration: the pass through each enclosing loop, outermost first.
+      dtype: the format that `data` was rounded to, if it is held in a wider one.
       exact: the values before they were rounded to `data`, if they are known.
       reference: the values in a run that rounds nothing below float32; None if not asked for, or the same.
       operands: each float operand, with the notes that the observer returned for the arrays that it came from.
@@ -59,6 +60,7 @@ class Observation:
     iteration: tuple[int, ...] = ()
     data: Any = None
     scale: Any = 1.0
+    dtype: Any = None
     exact: Any = None
     reference: Any = None
     operands: tuple[tuple[Any, frozenset[Any]], ...] = ()
@@ -145,7 +147,7 @@ class _Relay:
         place, hidden = self._places[key]
         if eqn.primitive is probe_p:
             self._probe(stepper, replace(place, iteration=stepper.iteration), eqn.params, operands)
-        elif not hidden:
+        elif not hidden and not _is_trivial(place.name, results):
             self._operation(stepper, replace(place, iteration=stepper.iteration), eqn, operands, results)
 
     def _operation(
@@ -168,7 +170,7 @@ class _Relay:
             return
         if seen.kind == "rounding":
             (exact,) = stepper.call(lambda x, data: [jnp.broadcast_to(widen(x), data.shape)], [inputs[0], data], _value)
-            seen = replace(seen, name="cast", exact=exact)
+            seen = replace(seen, name="cast", exact=exact, dtype=params["dtype"])
             if stepper.compare and is_float(data.value.dtype):
                 pieces = [inputs[0], scale, data]
                 (data.reference,) = stepper.call(lambda x, s, d: [jnp.broadcast_to(x / s, d.shape)], pieces, Slot.exact)
@@ -181,6 +183,11 @@ class _Relay:
         if data.reference is not None:
             seen = replace(seen, reference=stepper.call(lambda d, s: [d * s], [data, scale], Slot.exact)[0])
         _attach(data, self._observer(seen))
+
+
+def _is_trivial(name: str, results: list[Slot]) -> bool:
+    """Whether an operation only passes its operand on, or spreads a constant."""
+    return name == "stop_gradient" or (name == "broadcast_in_dim" and not results[0].notes)
 
 
 def _value(x: Slot) -> Any:

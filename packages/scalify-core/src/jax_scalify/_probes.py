@@ -58,15 +58,22 @@ def note_measurement(x: Any) -> None:
         probe_p.bind(x, _ONE, kind="measurement")
 
 
-def note_rounding(x: Any, data: Any, scale: Any = None) -> Any:
+def note_rounding(x: Any, data: Any, scale: Any = None, *, dtype: Any = None) -> Any:
     """Tell `jsa.ops.report` that `data * scale` is `x`, rounded, and return `data`. It is free at any other time.
 
     The report then knows what the rounding lost, and leaves it out of its float32 run, however it
-    was computed. `scale` broadcasts against `data`.
+    was computed. `scale` broadcasts against `data`. `dtype` is the format, if `data` is held in a wider one.
     """
     if observing.value:
-        probe_p.bind(data, _ONE if scale is None else scale, x, kind="rounding")
+        probe_p.bind(data, _ONE if scale is None else scale, x, kind="rounding", dtype=dtype)
     return data
+
+
+def note_result(name: str, y: Any, *operands: Any) -> Any:
+    """Give `y`, which an `unobserved` block computed from `operands`, one row named `name` in a report. Returns `y`."""
+    if observing.value:
+        probe_p.bind(y, _ONE, *operands, kind="operation", name=name, fallback=None, unrounded=False)
+    return y
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from ._op import fallback
 from ._probes import HIDDEN, SHOWN, probe_p
 from ._registry import contributions
 from ._value import Value
+from ._walk import current_site, rebind
 
 if TYPE_CHECKING:
     from ._interpreter import Interpreter
@@ -34,8 +35,11 @@ class Prober:
 
     def __call__(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         self._count += 1
-        if not self._interpreter.needs_rule(eqn, operands):
-            with jax.named_scope(SHOWN):
+        if eqn.primitive is probe_p:
+            return rebind(eqn, [x.wide() if isinstance(x, Value) else x for x in operands])
+        hidden = HIDDEN in current_site().scope
+        if hidden or not self._interpreter.needs_rule(eqn, operands):
+            with jax.named_scope(HIDDEN if hidden else SHOWN):
                 return self._interpreter.apply(eqn, operands)
         before = self._count
         with jax.named_scope(HIDDEN):

@@ -23,6 +23,11 @@ from ._walk import rebind, walk
 from ._widener import Widener
 
 _CALLS = frozenset({"jit", "remat2", "custom_jvp_call", "custom_vjp_call", *_compat.PLAIN_CALLS})
+# Each step runs in a shard_map that does not track which values vary, and these primitives would insist on it.
+_UNTYPED: dict[str, Callable[..., list[Any]]] = {
+    "pvary": lambda _, *xs: list(xs),
+    "psum_invariant": lambda params, *xs: list(lax.psum(xs, params["axes"])),
+}
 
 
 @dataclass(eq=False)
@@ -54,6 +59,11 @@ def rounds(eqn: JaxprEqn) -> bool:
     """Whether `eqn` gives a result of less precision than float32."""
     narrow = any(is_narrow(getattr(var.aval, "dtype", FLOAT32)) for var in eqn.outvars)
     return narrow or eqn.primitive.name == "reduce_precision"
+
+
+def has_effect(eqn: JaxprEqn) -> bool:
+    """Whether running `eqn` twice could be noticed. A collective's effect only records the axis that it uses."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 class Stepper:
@@ -121,7 +131,11 @@ class Stepper:
     def _step(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive is probe_p:
             results = []
-        elif eqn.effects or any(not isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
+        elif self._shards is not None and eqn.primitive.name in _UNTYPED:
+            results = self.derive(partial(_UNTYPED[eqn.primitive.name], eqn.params), operands)
+        elif has_effect(eqn) or any(
+            not isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)
+        ):
             # An effect must happen once, so the float32 run starts afresh from its results.
             once = [Slot(x.value, None, x.notes) if isinstance(x, Slot) else x for x in operands]
             results = self.derive(lambda *xs: rebind(eqn, xs), once)

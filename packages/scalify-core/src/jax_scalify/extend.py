@@ -18,7 +18,7 @@ from ._plugin_rules import adopt, near_unit
 from ._plugins import override
 from ._pow2 import pow2_round
 from ._primitives import annotation, scaled_like, unscaled
-from ._probes import note_rounding, unobserved
+from ._probes import note_result, note_rounding, unobserved
 from ._registry import PluginWarning, contributions, register_rules, using_rules
 from ._scaling_rules import at_scale
 from ._tracing import trace
@@ -55,6 +55,7 @@ __all__ = [
     "keeping_updates",
     "leafwise",
     "near_unit",
+    "note_result",
     "note_rounding",
     "observe",
     "override",

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_scalify import Pow2RoundMode, extend
-from jax_scalify.fp8._products import Product
+from jax_scalify.fp8._products import Dot, Product
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -45,8 +45,11 @@ def _quantize(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) ->
 
 def fp8_product(product: Product, lhs: Quantized, rhs: Quantized, precision: lax.Precision) -> jax.Array:
     """A direct FP8 dot with a wide result, then the scales: the pattern for which XLA picks the GPU's FP8 GEMM."""
-    result = product(lhs.data, rhs.data, precision)
-    return _apply_scales(result, product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1))
+    with extend.unobserved():
+        result = product(lhs.data, rhs.data, precision)
+        result = _apply_scales(result, product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1))
+    name = "dot_general" if isinstance(product, Dot) else "conv_general_dilated"
+    return extend.note_result(name, result, lhs.data, rhs.data)
 
 
 def _apply_scales(product: jax.Array, first: Any, second: Any) -> jax.Array:

@@ -19,6 +19,8 @@ from .statistics import LOWEST_EXPONENT, Statistics, measure
 
 # Their infinities are exact, at a pole, and no overflow.
 _POLES = frozenset({"log", "log1p", "log2", "rsqrt", "atanh"})
+# These pass an array between `scalify` and plain code. It keeps the row that it has.
+_HANDOVERS = frozenset({"stop_scaling", "scaled_like"})
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class _Note:
     error: float
     operand_error: float
     overflow: int
+    unrounded: bool
 
 
 class Recorder:
@@ -56,15 +59,18 @@ class Recorder:
         self._measurements: dict[Hashable, Measurement] = {}
 
     def __call__(self, seen: Observation) -> _Note | None:
-        notes = [note for _, notes in seen.operands for note in notes]
+        operands = seen.operands[:1] if seen.name in _HANDOVERS else seen.operands
+        notes = [note for _, notes in operands for note in notes]
         producer = notes[0] if len(notes) == 1 and notes[0].tally.shape == np.shape(seen.data) else None
         if seen.kind == "measurement":
-            self._measure(seen, seen if producer is None or not producer.tally.place.source else producer.tally.place)
+            self._measure(seen, seen if producer is None else producer.tally.place)
             return None
-        if not (seen.kind == "rounding" and producer and producer.tally.place.unrounded):
+        if producer is not None and seen.name in _HANDOVERS and seen.data.dtype.itemsize >= 4:
+            return replace(producer, unrounded=seen.unrounded and producer.tally.dtype.itemsize >= 4)
+        if not (seen.kind == "rounding" and producer and producer.unrounded):
             producer = None
         tally = self._tally(seen, producer)
-        found = measure(seen.data, seen.scale, seen.exact, seen.reference)
+        found = measure(seen.data, seen.scale, seen.exact, seen.reference, tally.dtype)
         origins, made = self._blame.follow(seen, found, tally)
         if made and not found.overflow and seen.name not in _POLES:
             found = replace(found, overflow=_new_infinities(seen, found))
@@ -75,7 +81,7 @@ class Recorder:
         tally.passes += 1
         tally.tainted |= any(not origin.like_mask for origin in origins)
         tally.added_error = max(tally.added_error, found.error - operand_error)
-        return _Note(tally, origins, found.error, operand_error, found.overflow)
+        return _Note(tally, origins, found.error, operand_error, found.overflow, seen.unrounded)
 
     def _tally(self, seen: Observation, producer: _Note | None) -> _Tally:
         tallies = self._tallies if producer is None else self._copies
@@ -83,16 +89,18 @@ class Recorder:
         if key not in tallies:
             # The arrays are dropped, so that a report holds no memory on the device.
             place = replace(seen, data=None, scale=None, exact=None, reference=None, operands=())
-            place = place if producer is None else replace(producer.tally.place, unrounded=False)
-            tallies[key] = _Tally(place, np.shape(seen.data), jnp.result_type(seen.data))
+            place = place if producer is None else producer.tally.place
+            dtype = np.dtype(jnp.result_type(seen.data) if seen.dtype is None else seen.dtype)
+            tallies[key] = _Tally(place, np.shape(seen.data), dtype)
             if producer is not None:
                 producer.tally.stored.append(tallies[key])
         return tallies[key]
 
     def _measure(self, seen: Observation, place: Observation) -> None:
         passes = self._measurements[seen.key].passes if seen.key in self._measurements else 0
+        shape = np.shape(seen.data)
         self._measurements[seen.key] = Measurement(
-            place.name, "/".join(place.scope), place.source, place.backward, np.shape(seen.data), passes + 1
+            place.name, "/".join(place.scope), place.source or seen.source, place.backward, shape, passes + 1
         )
 
     def finish(self, result: Any, notes: frozenset[_Note]) -> Report:
@@ -170,5 +178,6 @@ def _headline(culprit: Origin | None, spoiled: bool, reaches: bool) -> str:
     details += [f"iteration {', '.join(map(str, culprit.iteration))}"] * bool(culprit.iteration)
     where = f"{place.name} at {place.source}" + (f" ({'; '.join(details)})" if details else "")
     inputs = "finite inputs" if culprit.from_finite else "an infinite constant or mask"
-    fate = "" if spoiled and reaches else " It does not show in the results."
+    fate = " It was absorbed into finite values." if culprit.harmful else " It was discarded."
+    fate = "" if spoiled and reaches else fate
     return f"The first non-finite value: {where} made {kinds} in {culprit.owner.dtype} from {inputs}.{fate}"

@@ -22,7 +22,7 @@ class Range(NamedTuple):
 
 
 def format_range(dtype: Any) -> Range:
-    if not jnp.issubdtype(dtype, jnp.inexact):
+    if np.dtype(dtype) == bool or jnp.issubdtype(dtype, jnp.integer):
         return Range(1, 1, 1 if np.dtype(dtype) == bool else float(jnp.iinfo(dtype).max))
     info = jnp.finfo(dtype)
     return Range(float(info.smallest_subnormal), float(info.smallest_normal), float(info.max))
@@ -71,14 +71,18 @@ class Statistics:
 _MAXIMA = ("largest", "scale")
 
 
-def measure(data: Any, scale: Any = 1.0, exact: Any = None, reference: Any = None) -> Statistics:
-    """The statistics of `data * scale`, which was rounded from `exact` and is `reference` in the float32 run."""
+def measure(data: Any, scale: Any = 1.0, exact: Any = None, reference: Any = None, dtype: Any = None) -> Statistics:
+    """The statistics of `data * scale`, which was rounded from `exact` and is `reference` in the float32 run.
+
+    `dtype` is the format of `data`, if that is not the type that holds it.
+    """
+    dtype = np.dtype(jnp.result_type(data) if dtype is None else dtype)
     arrays, size = (data, scale, exact, reference), int(np.size(data))
     if size <= _SMALL and all(getattr(x, "is_fully_addressable", True) for x in arrays):
         with np.errstate(all="ignore"):
-            reduced = _reduce(np, *(x if x is None else np.asarray(x) for x in arrays))
+            reduced = _reduce(np, dtype, *(x if x is None else np.asarray(x) for x in arrays))
     else:
-        reduced = jax.device_get(_on_device(*arrays))
+        reduced = jax.device_get(_on_device(dtype, *arrays))
     counts, histogram, largest, top_scale, norms = reduced
     squares = [float(unit) * float(unit) * float(total) for _, unit, total in norms]
     nan, positive, negative, overflow, underflow, subnormal, saturated = map(int, counts)
@@ -100,19 +104,20 @@ def measure(data: Any, scale: Any = 1.0, exact: Any = None, reference: Any = Non
     )
 
 
-def _on_device(data: Any, scale: Any, exact: Any, reference: Any) -> Any:
+def _on_device(dtype: np.dtype, data: Any, scale: Any, exact: Any, reference: Any) -> Any:
     if jax.typeof(data).sharding.mesh.explicit_axes:
         with jax.set_mesh(data.sharding.mesh):
-            return _reduce_sharded(data, scale, exact, reference)
+            reduce = jax.sharding.auto_axes(partial(_reduce_compiled, dtype), out_sharding=jax.P())
+            return reduce(data, scale, exact, reference)
     if not np.ndim(scale) and len(getattr(data, "devices", list)()) == 1:
         # Arrays of one size then share one compilation, whatever their shapes.
         data, exact, reference = (x if x is None else x.reshape(-1) for x in (data, exact, reference))
-    return _reduce_compiled(data, scale, exact, reference)
+    return _reduce_compiled(dtype, data, scale, exact, reference)
 
 
-def _reduce(xp: Any, data: Any, scale: Any, exact: Any, reference: Any) -> tuple[Any, ...]:
+def _reduce(xp: Any, dtype: np.dtype, data: Any, scale: Any, exact: Any, reference: Any) -> tuple[Any, ...]:
     """The same reductions for NumPy and for JAX."""
-    limits, bits = format_range(data.dtype), 8 * data.dtype.itemsize
+    limits, bits = format_range(dtype), 8 * dtype.itemsize
     stored = _real(xp, data)
     scale = _real(xp, xp.asarray(scale)).astype(stored.dtype)
     values, magnitude = stored * scale, xp.abs(stored)
@@ -162,5 +167,4 @@ def _histogram(xp: Any, x: Any) -> Any:
     return (np.bincount(bins, minlength=BINS + 1) if xp is np else jnp.bincount(bins, length=BINS + 1))[:BINS]
 
 
-_reduce_compiled = jax.jit(partial(_reduce, jnp))
-_reduce_sharded = jax.jit(jax.sharding.auto_axes(partial(_reduce, jnp), out_sharding=jax.P()))
+_reduce_compiled = jax.jit(partial(_reduce, jnp), static_argnums=0)
