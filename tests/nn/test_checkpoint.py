@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import half, normal, value
@@ -26,7 +28,7 @@ import jax_scalify as jsa
 from jax_scalify.nn import load, save
 
 FIXTURE = Path(__file__).with_name("checkpoint_v1.safetensors")
-BYTE_DTYPES = sorted(name for name in dir(jnp) if name.startswith("float8"))
+FLOAT8 = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def edit_header(path, edit):
     path.write_bytes(len(text).to_bytes(8, "little") + text + raw[end:])
 
 
-@pytest.mark.parametrize("name", [*BYTE_DTYPES, "float16", "bfloat16"])
+@pytest.mark.parametrize("name", [*(f"float8_{name}" for name in FLOAT8), "float16", "bfloat16"])
 def test_every_code_of_a_dtype_keeps_its_bits(path, name):
     size = np.dtype(name).itemsize
     codes = jax.device_put(np.arange(256**size, dtype=f"u{size}").view(name))
@@ -167,6 +169,14 @@ def test_an_equinox_module_takes_its_functions_from_like(path):
     assert load(path)["activation"] is None
 
 
+def test_an_nnx_module(path):
+    def build(seed):
+        return half(nnx.Sequential(nnx.BatchNorm(2, rngs=(rngs := nnx.Rngs(seed))), nnx.Dropout(0.5, rngs=rngs)))
+
+    save(path, model := build(0))
+    assert_same(load(path, like=build(1)), model)
+
+
 def test_python_numbers_and_scalar_arrays_match_each_other(path):
     save(path, {"step": jnp.int32(7), "rate": 0.1, "wide": np.array([1 / 3])})
     like = {**jax.eval_shape(lambda: {"rate": 0.0, "wide": np.zeros(1)}), "step": 0}
@@ -192,6 +202,32 @@ def test_shardings_come_from_like(path, axis_type):
         assert_same(loaded, tree)
         assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves(loaded))
     assert not load(path, tree)["keys"].committed
+
+
+@pytest.mark.slow
+def test_an_array_that_spans_two_processes(path):
+    code = """
+import sys, jax, numpy as np
+from jax_scalify.nn import load, save
+options = {"coordinator_bind_address": sys.argv[1], "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **options)
+sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("x",)), jax.P("x"))
+x = jax.make_array_from_callback((8,), sharding, lambda index: np.arange(8, dtype="float8_e4m3fn")[index])
+save(sys.argv[3], x)
+y = load(sys.argv[3], like=x)
+assert not y.is_fully_addressable and y.addressable_data(0).tolist() == x.addressable_data(0).tolist()
+"""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    # Keeps the two processes talking directly, on loopback.
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    processes = [subprocess.Popen([sys.executable, "-c", code, address, i, path], env=environment) for i in "01"]
+    try:
+        assert [process.wait(timeout=120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    assert load(path).tolist() == list(range(8))
 
 
 def test_an_abstract_mesh_takes_the_devices_of_the_current_one(path):

@@ -10,9 +10,7 @@ from jax_scalify.nn._train import loop, resume
 from jax_scalify.nn._train.command import main
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 10
-TINY = (
-    "fox.txt --layers 1 --width 8 --heads 2 --context 4 --batch-size 4 --steps 6 --precision fp32,fp8 --recipe delayed"
-)
+TINY = "fox.txt --layers 1 --width 32 --heads 2 --context 16 --steps 6 --precision fp32,fp16"
 
 
 def train(arguments):
@@ -58,7 +56,7 @@ def test_ctrl_c_keeps_every_whole_step_and_a_crash_the_last_save(folder, monkeyp
     advance, name = loop.Run.advance, fault.__name__
 
     def failing(run, batch):
-        if run.name == "FP8" and len(run.losses) == 3:  # The FP32 run is a step ahead.
+        if run.name == "FP16" and len(run.losses) == 3:  # The FP32 run is a step ahead.
             raise fault
         advance(run, batch)
 
@@ -83,8 +81,11 @@ def test_a_finished_run_shows_its_results(folder, capsys):
 
 
 @pytest.mark.slow
-def test_the_report_is_on_the_narrowest_run(folder, capsys):
-    assert train("fox.txt --resume whole --report step.html") == 0
+def test_delayed_scaling_resumes_with_its_history_and_is_reported_on(folder, capsys):
+    delayed = f"{TINY},fp8 --recipe delayed"
+    assert train(f"{delayed} --save unbroken") == train(f"{delayed} --save broken --stop-after 3") == 0
+    assert train("fox.txt --resume broken --report step.html") == 0
+    assert (folder / "broken").read_bytes() == (folder / "unbroken").read_bytes()
     assert "Report on a step of the FP8 run: step.html" in capsys.readouterr().out
     assert "float8_e4m3fn" in (folder / "step.html").read_text("utf-8")
 
@@ -102,8 +103,7 @@ def test_a_full_disk_is_an_error(folder, monkeypatch, capsys):
     ("arguments", "message"),
     [
         ("fox.txt --resume whole --steps 9 --seed 1", "trained with --steps 6, not 9; --seed 0, not 1"),
-        ("fox.txt --resume whole --recipe current", "--recipe delayed, not current"),
-        ("fox.txt --resume whole --precision fp8", "--precision fp32,fp8, not fp8"),
+        ("fox.txt --resume whole --precision fp8", "--precision fp32,fp16, not fp8"),
         ("reversed.txt --resume whole", "another text than reversed.txt"),
         ("--resume whole", "another text than Python's documentation"),
         ("fox.txt --resume whole --save other", "it exists"),
