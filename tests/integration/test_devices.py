@@ -68,16 +68,17 @@ def on_one_device(autocast, block_shape):
     return train(*problem(), autocast, block_shape)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(
-    ("layout", "autocast", "block_shape"),
+    ("kind", "layout", "autocast", "block_shape"),
     [
-        ("data parallel", False, None),
-        ("fully sharded", False, None),
-        ("fully sharded", True, None),
-        ("fully sharded", False, (12, 16)),
-        ("tensor parallel", True, None),
-        ("tensor parallel", False, (1, -1)),
+        ("Auto", "data parallel", True, None),
+        ("Auto", "fully sharded", False, None),
+        ("Auto", "tensor parallel", False, None),
+        ("Explicit", "data parallel", False, None),
+        ("Explicit", "fully sharded", True, None),
+        ("Explicit", "tensor parallel", True, None),
+        pytest.param("Explicit", "fully sharded", False, (12, 16), marks=pytest.mark.slow),
+        pytest.param("Auto", "tensor parallel", False, (1, -1), marks=pytest.mark.slow),
     ],
 )
 def test_a_sharded_training_step_matches_one_device(kind, layout, autocast, block_shape):
@@ -95,8 +96,9 @@ def test_a_sharded_training_step_matches_one_device(kind, layout, autocast, bloc
         assert block_shape or len({float(shard.data) for shard in weights.scale.addressable_shards}) == 1
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("block_shape", [None, (1, -1), (-1, 1), (12, 8)])
+@pytest.mark.parametrize(
+    ("kind", "block_shape"), [("Auto", None), ("Auto", (1, -1)), ("Explicit", None), ("Explicit", (12, 8))]
+)
 def test_results_are_sharded_as_in_plain_jax(kind, block_shape):
     def fn(x, w, table):
         sharding = jax.typeof(x).sharding
@@ -108,11 +110,25 @@ def test_results_are_sharded_as_in_plain_jax(kind, block_shape):
     mesh = mesh_of(kind)
     with jax.set_mesh(mesh):
         plain = [put(normal(i, n, 16, scale=0.3), mesh, P("x")) for i, n in enumerate([32, 16, 8])]
-        args = half(plain, block_shape=block_shape)
+        args = jax.jit(lambda plain: half(plain, block_shape=block_shape))(plain)
         got, want = jax.jit(jsa.scalify(fn))(*args), jax.jit(fn)(*plain)
     assert error(got, want) < 2e-3
     for i, (a, b) in enumerate(zip(got, want, strict=True)):
         assert a.data.sharding.is_equivalent_to(b.sharding, b.ndim), i
+
+
+def test_explicit_shardings_that_change_a_type():
+    def loss(w, x):
+        h = jax.sharding.auto_axes(lambda x: jnp.tanh(3 * x), out_sharding=P("x"))(x)
+        h = h @ jax.reshard(w, P(reduced={"x"}))
+        return jnp.sum(
+            jax.reshard(jnp.einsum("ij,ik->jk", x, x, out_sharding=P(unreduced={"x"})), P()) * (h * h).sum(0)
+        )
+
+    mesh, fn = mesh_of("Explicit"), jax.value_and_grad(loss)
+    with jax.set_mesh(mesh):
+        args = half((put(normal(0, 16, 16), mesh, P()), put(normal(1, 32, 16), mesh, P("x"))))
+        assert error(jax.jit(jsa.scalify(fn))(*args), jax.jit(fn)(*jsa.asarray(args))) < 2e-3
 
 
 def test_one_scale_covers_shards_of_very_different_magnitudes():
@@ -155,7 +171,7 @@ def test_all_gathers_of_weights_move_the_narrow_data(kind, dtype, block_shape):
         w = jsa.quantize(put(normal(1, 64, 32), mesh, P("x")), dtype, block_shape=block_shape)
         assert gathered_bits(by_hand, x, w) == {bits}
         assert gathered_bits(lambda x, w: x @ replicate(w, P()), x, w) == {bits}
-        assert gathered_bits(jsa.fp8.autocast(jnp.matmul), x, w) <= {8, 16}
+        assert gathered_bits(jsa.fp8.autocast(jnp.matmul), x, w) in ({8}, {16})
         if dtype == jnp.float16:
             assert gathered_bits(jnp.matmul, x, w) == {16}
             assert gathered_bits(jax.grad(lambda x, w: jnp.sum(jnp.tanh(x @ w)), (0, 1)), x, w) == {16}

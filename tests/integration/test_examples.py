@@ -1,0 +1,42 @@
+"""The framework examples learn as well in FP16 and FP8 as in FP32, and the notebook runs."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def results(name):
+    train = runpy.run_path(str(EXAMPLES / name))["train"]
+    return [train(precision) for precision in ("fp32", "fp16", "fp8")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["linen_cnn.py", "equinox_rnn.py"])
+def test_digits_are_classified(name):
+    fp32, *narrow = results(name)
+    assert fp32 > 0.9
+    assert min(narrow) > fp32 - 0.025  # ten of the 397 held-out images
+
+
+@pytest.mark.slow
+def test_the_transformer_predicts_text():
+    fp32, fp16, fp8 = results("nnx_transformer.py")
+    assert fp32 < 2.7
+    assert fp16 < 1.01 * fp32
+    assert fp8 < 1.02 * fp32
+
+
+def test_the_notebook_runs():
+    notebook, names = json.loads((EXAMPLES / "quickstart.ipynb").read_text("utf-8")), {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            assert cell["outputs"] == []
+            exec("".join(cell["source"]), names)
+    assert names["fp32"]["held-out accuracy"] > 0.88
+    for narrow in (names["fp16"], names["fp8"]):
+        assert narrow["held-out accuracy"] > names["fp32"]["held-out accuracy"] - 0.025
+        assert narrow["bytes"] < 0.51 * names["fp32"]["bytes"]
