@@ -143,7 +143,7 @@ def draw(path: Path, by_row: list[list[dict[str, Any]]], steps: int, plateau: fl
     curves = np.array([[run["curve"] for run in runs] for runs in by_row])
     at = (np.arange(curves.shape[-1]) + 0.5) * steps / curves.shape[-1]
     colours = ["#333333", "#56b4e9", "#0072b2", "#e69f00", "#d55e00", "#009e73"]
-    for row, own, colour in zip(ROWS, curves, colours, strict=True):
+    for row, own, colour in zip(ROWS, curves, colours, strict=False):
         above = 100 * (own / curves[0] - 1)
         top.plot(at, own.mean(0), color=colour, linewidth=1.2, label=row.name)
         bottom.plot(at, above.mean(0), color=colour, linewidth=1.2)

@@ -9,6 +9,8 @@ from support import error, half, named, normal, value
 import jax_scalify as jsa
 from jax_scalify import nn
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 X = normal(0, 3, 12, 32)
 WEIGHT, BIAS, DENSE = 1 + normal(1, 32), normal(2, 32), normal(3, 32, 8)
@@ -42,7 +44,7 @@ def test_a_normalised_array_is_not_measured(layer):
 
 @pytest.mark.parametrize("mask", [None, np.tri(12, k=-1, dtype=bool)])
 def test_attention_weights_are_not_measured(mask):
-    layer = half(nn.MultiHeadAttention.init(KEY, 32, 4, num_kv_heads=2, causal=True))
+    layer = jax.eval_shape(lambda: half(nn.MultiHeadAttention.init(KEY, 32, 4, num_kv_heads=2, causal=True)))
     assert 3 * 4 * 12 * 12 not in map(np.prod, measured(lambda layer, x: layer(x, mask=mask), layer, half(X)))
 
 
@@ -51,7 +53,7 @@ def test_a_block_measures_less_than_with_plain_normalisations(monkeypatch):
         shapes = measured(jax.grad(lambda block, x: jnp.sum(jnp.square(block(x)))), block, half(X))
         return sum(np.prod(shape) >= X.size for shape in shapes)
 
-    block = half(nn.TransformerBlock.init(KEY, 32, 4, causal=True))
+    block = jax.eval_shape(lambda: half(nn.TransformerBlock.init(KEY, 32, 4, causal=True)))
     with_limits = large_measurements()
     monkeypatch.setattr(nn.LayerNorm, "__call__", by_hand)
     assert with_limits < large_measurements()

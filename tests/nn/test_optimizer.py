@@ -11,6 +11,8 @@ from support import error, half, normal, value
 import jax_scalify as jsa
 from jax_scalify import nn
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 START = {"w": normal(0, 8, 40, scale=0.1), "b": normal(1, 40, scale=0.1)}
 TARGET = {"w": normal(2, 8, 40), "b": normal(3, 40)}
 OPTIMIZERS = {
@@ -204,6 +206,27 @@ def test_a_saved_state_resumes_with_the_same_rounding_and_another_seed_differs()
     step = jax.jit(jsa.scalify(make_step(nn.scaled_optimizer(optax.adam(1e-2), moments="e4m3"))))
     assert error(after(0, lambda state: pickle.loads(pickle.dumps(state))), after(0, lambda state: state)) == 0
     assert error(after(1, lambda state: state), after(0, lambda state: state)) > 0
+
+
+def test_a_state_survives_a_checkpoint(tmp_path):
+    optimizer = nn.scaled_optimizer(optax.adam(1e-2), moments="e4m3")
+    empty = optimizer.init(START)
+    _, state = jax.jit(optimizer.update)(TARGET, empty)
+    nn.save(tmp_path / "state.safetensors", state)
+    assert error(nn.load(tmp_path / "state.safetensors", like=empty).unpacked(), state.unpacked()) == 0
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_weights_take_the_same_step_and_have_sharded_moments(axis_type):
+    optimizer = nn.scaled_optimizer(optax.adam(1e-2), moments="e4m3")
+    step = jax.jit(jsa.scalify(make_step(optimizer, grad=lambda params: params)))
+    params = [normal(0, 8, 128)]
+    want, _ = step((half(params), optimizer.init(params)))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)):
+        params = jax.device_put(params, jax.P("x", "y"))
+        got, state = step((half(params), optimizer.init(params)))
+    assert error(got, want) == 0
+    assert state.inner_state[0].nu[0].codes.addressable_shards[0].data.shape == (4, 64)
 
 
 def test_odd_leaves_pass_through():

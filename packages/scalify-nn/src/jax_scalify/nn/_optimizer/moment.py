@@ -48,8 +48,8 @@ class Moment:
     def holding(self, x: jax.Array, seed: jax.Array) -> Self:
         """`x`, stored in the same way.
 
-        Rounding is always stochastic. A decay of 0.999 moves a moment by less than half a step of these formats,
-        so rounding to nearest would freeze it.
+        Rounding is always stochastic. At a decay of 0.999 a moment mostly moves by less than half a step of these
+        formats, so rounding to nearest would freeze it.
         """
         storage = jnp.dtype(self.storage)
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))

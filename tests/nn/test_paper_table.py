@@ -1,0 +1,49 @@
+"""The tool behind the paper's table: each row stores what its name says, and an interrupted experiment resumes."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from support import equations
+
+spec = importlib.util.spec_from_file_location("paper_table", Path(__file__).parents[2] / "tools/paper_table.py")
+tool = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(tool)
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TINY = {"steps": 4, "batch_size": 256, "layers": 1, "width": 32, "heads": 1, "context": 4}
+
+
+@pytest.mark.parametrize(("row", "size"), list(zip(tool.ROWS, [12, 12, 10, 10, 6, 4], strict=True)))
+def test_each_row_has_its_precisions(row, size):
+    settings = tool.Settings(**TINY)
+    init, step, _ = tool.build(row, settings)
+    params = jax.eval_shape(lambda: tool.GPT.init(jax.random.key(0), 64, settings))
+    state = jax.eval_shape(init, params)
+    stored = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    assert size <= stored / sum(x.size for x in jax.tree.leaves(params)) < size + 0.2
+    dots = [eqn for eqn in equations(step, state, np.zeros((2, 5), int)) if eqn.primitive.name == "dot_general"]
+    assert f"FP{8 * min(x.aval.dtype.itemsize for eqn in dots for x in eqn.invars)}" == row.matmuls
+
+
+def test_only_missing_runs_are_trained(tmp_path, monkeypatch, capsys):
+    results, plot = tmp_path / "results.json", tmp_path / "curves.png"
+    flags = [f"--{name.replace('_', '-')}={number}" for name, number in TINY.items()]
+    flags += [f"--results={results}", f"--plot={plot}"]
+    monkeypatch.setattr(tool, "ROWS", tool.ROWS[:1])
+    tool.main([*flags, "--seeds=1"])
+    saved = json.loads(results.read_text())
+    saved["runs"][0]["loss"] = 100.0
+    results.write_text(json.dumps(saved))
+    tool.main([*flags, "--seeds=2"])
+    first, second = json.loads(results.read_text())["runs"]
+    assert first["loss"] == 100 > second["loss"]
+    assert f"{second['loss']:.4f} to 100.0000" in capsys.readouterr().out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        tool.main([*flags, "--steps=5"])
+    assert "Give another --results file" in capsys.readouterr().err
