@@ -93,7 +93,14 @@ def skipped(x):
     return jnp.where(jnp.isfinite(y).all(), y, x)
 
 
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros(4))
+    ref[...] = jnp.exp(x * 30)  # here
+    return ref[...] + jax.freeze(ref)
+
+
 BLAMED = {
+    through_a_ref: "exp",
     overflow: "exp",
     absorbed: "exp",
     after_a_mask: "exp",

@@ -10,15 +10,14 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 
 from . import _blocks, _probes
 from ._array import is_scaled
-from ._dtypes import is_array, is_float, widen
+from ._dtypes import is_float, widen
 from ._narrowing import float_scale
 from ._probes import HIDDEN, OWN_SCOPE, SHOWN, probe_p
-from ._probing import is_inexact
+from ._probing import is_inexact, is_numeric
 from ._stepping import Slot, Stepper, Unrounded, rounds
 from ._tracing import trace
 from ._walk import Site, current_site
@@ -88,11 +87,11 @@ def observe(
       What `fun` returns, and the notes of the arrays in it.
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
-    slots = {i: Slot(x) for i, x in enumerate(leaves) if _is_numeric(x)}
+    slots = {i: Slot(x) for i, x in enumerate(leaves) if isinstance(x, jax.Array) or is_numeric(x)}
 
     def call(*arrays: Any) -> Any:
         replaced = dict(zip(slots, arrays, strict=True))
-        new_args, new_kwargs = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+        new_args, new_kwargs = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
         return fun(*new_args, **new_kwargs)
 
     with _probes.observing(True):
@@ -108,10 +107,6 @@ def observe(
     results = Stepper(_Relay(observer), compare).run(traced.jaxpr, list(slots.values()), traced.consts)
     notes = frozenset().union(*(y.notes for y in results if isinstance(y, Slot)))
     return traced.results([y.value if isinstance(y, Slot) else jnp.asarray(y) for y in results]), notes
-
-
-def _is_numeric(x: Any) -> bool:
-    return isinstance(x, jax.Array) or (is_array(x) and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)))
 
 
 def _show_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], slots: dict[int, Slot], observer: Observer) -> None:
@@ -187,7 +182,7 @@ class _Relay:
 
 def _is_trivial(name: str, results: list[Slot]) -> bool:
     """Whether an operation only passes its operand on, or spreads a constant."""
-    return name == "stop_gradient" or (name == "broadcast_in_dim" and not results[0].notes)
+    return name in ("stop_gradient", "freeze") or (name == "broadcast_in_dim" and not results[0].notes)
 
 
 def _value(x: Slot) -> Any:
@@ -201,7 +196,8 @@ def _with_rank_of(scale: Any, data: Any) -> list[Any]:
 
 def _floats(operands: list[Any]) -> tuple[tuple[Any, frozenset[Any]], ...]:
     pairs = ((x.value, x.notes) if isinstance(x, Slot) else (x, frozenset()) for x in operands)
-    return tuple(pair for pair in pairs if is_inexact(pair[0]) or pair[1] or np.isscalar(pair[0]))
+    read = ((x[...] if isinstance(x, jax.Ref) else x, notes) for x, notes in pairs)
+    return tuple((x, notes) for x, notes in read if is_inexact(x) or (notes and is_numeric(x)))
 
 
 def _chain(site: Site) -> list[Site]:

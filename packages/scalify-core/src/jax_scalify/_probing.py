@@ -27,6 +27,11 @@ def is_inexact(x: Any) -> bool:
     return isinstance(x, float) or (is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.inexact)))
 
 
+def is_numeric(x: Any) -> bool:
+    """Whether `x` is an array of numbers or booleans, and not of keys or strings."""
+    return is_array(x) and (x.dtype == bool or bool(jnp.issubdtype(x.dtype, jnp.number)))
+
+
 class Prober:
     """Hides what a rule stages from the observer, and puts a probe on the rule's results instead."""
 
@@ -57,7 +62,7 @@ def _probe(name: str, operands: list[Any], results: list[Any]) -> None:
         data, scale = y.held if isinstance(y, Value) else y, np.float32(1)
         if isinstance(y, Value) and y.packed is not None:
             scale = _blocks.spread(float_scale(y.packed), y.packed.block_shape, y.shape)  # type: ignore[assignment]
-        if isinstance(y, Value) or is_inexact(y) or (taken and is_array(y)):
+        if isinstance(y, Value) or is_inexact(y) or (taken and is_numeric(y)):
             unrounded = isinstance(y, Value) and y.packed is None
             probe_p.bind(
                 data, scale, *inputs, kind="operation", name=name, index=index, fallback=taken, unrounded=unrounded

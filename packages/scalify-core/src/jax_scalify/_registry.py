@@ -145,7 +145,8 @@ def _added(rules: Mapping[Any, Any], author: str, earlier: _Registered) -> _Regi
                 f"{before.plugin!r} and {author!r} both give a rule for {name!r}. "
                 "To replace the rule that it has, wrap yours in jsa.extend.override."
             )
-        added[name] = Contribution(rule.rule if isinstance(rule, override) else rule, author, before and before.plugin)
+        replaces = None if before is None else before.plugin
+        added[name] = Contribution(rule.rule if isinstance(rule, override) else rule, author, replaces)
     return _Registered(earlier.rules | added)
 
 

@@ -139,6 +139,9 @@ class Stepper:
             # An effect must happen once, so the float32 run starts afresh from its results.
             once = [Slot(x.value, None, x.notes) if isinstance(x, Slot) else x for x in operands]
             results = self.derive(lambda *xs: rebind(eqn, xs), once)
+            slots = [x for x in operands if isinstance(x, Slot)]
+            for ref in (x for x in slots if isinstance(x.value, jax.Ref)):
+                ref.notes = frozenset().union(*(x.notes for x in slots))
         else:
             differs = rounds(eqn) or any(isinstance(x, Slot) and x.reference is not None for x in operands)
             exact = (lambda *xs: Unrounded().apply(eqn, list(xs))) if differs else None
@@ -204,9 +207,8 @@ class Stepper:
 
 def _mapped(fn: Callable[..., Any], shards: dict[str, Any], **specs: Any) -> Callable[..., Any]:
     stacked = jax.P(tuple(name for name in shards["mesh"].axis_names if name in shards["axis_names"]))
-    return jax.jit(
-        jax.shard_map(fn, **({"in_specs": stacked, "out_specs": stacked} | specs), **shards, check_vma=False)
-    )
+    options: dict[str, Any] = {"in_specs": stacked, "out_specs": stacked, "check_vma": False}
+    return jax.jit(jax.shard_map(fn, **(options | specs | shards)))
 
 
 def _row(index: int, x: Any) -> list[Any]:

@@ -48,7 +48,7 @@ class Site:
             elif entry.name == "transpose":
                 backward = True
         # JAX caches the traces of its own functions, with the traceback of their first caller.
-        origin = self.origin if self.origin is not None and calls_jax_function(self.origin) else eqn
+        origin = self.origin if self.origin is not None and _is_jax_own(self.origin) else eqn
         return Site(eqn, self, scope, backward, self.in_jvp_rule, origin)
 
 
@@ -57,6 +57,13 @@ def calls_jax_function(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "jit":
         return False
     return _JAX_FOLDER in (_compat.open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_src_info or "")
+
+
+def _is_jax_own(eqn: JaxprEqn) -> bool:
+    """Whether all that `eqn` contains was written by JAX, as for `softmax`, which is a custom JVP from 0.12."""
+    if eqn.primitive.name == "custom_jvp_call":
+        return _JAX_FOLDER in (_compat.open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info or "")
+    return eqn.primitive.name == "call_hi_primitive" or calls_jax_function(eqn)
 
 
 _OUTSIDE = Site()

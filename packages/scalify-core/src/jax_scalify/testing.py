@@ -55,7 +55,7 @@ def check_rule(
 
     def call(*arrays: Any) -> list[Any]:
         replaced = dict(zip(floats, arrays, strict=True))
-        new_args = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+        new_args = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
         return jax.tree.leaves((fun.bind if isinstance(fun, Primitive) else fun)(*new_args, **params))
 
     plain, scaled, compared = jax.jit(call), jax.jit(scalify(call)), 0
@@ -95,7 +95,7 @@ def _compare(tolerance: float, case: str, actual: Any, expected: Any) -> bool:
         np.testing.assert_array_equal(got, want, err_msg=case)
         return True
     got, want, finite = got.astype(np.complex128), want.astype(np.complex128), np.isfinite(want)
-    size = np.linalg.norm(want[finite])
+    size = float(np.linalg.norm(want[finite]))
     if not finite.any() or size > _HUGE or 0 < size < _TINY:
         return False
     error = np.linalg.norm(got[finite] - want[finite]) / max(size, _TINY)
