@@ -5,6 +5,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -140,6 +141,14 @@ def test_fp16_overflows_only_without_scalify():
     assert_blames(found, half, "mul")
     assert found.first.overflow == 0.5
     assert run(half, scaled=True).first is None
+
+
+def test_a_fault_inside_a_library_is_placed_at_the_users_line():
+    def step(x):
+        return optax.squared_error(x, -x)  # here
+
+    assert_blames(report(step)(jnp.full(4, 6e4, jnp.float16)), step, "sub")
+    assert report(jnp.exp)(X).rows[-1].source.startswith(__file__)
 
 
 def test_the_top_line_says_when():

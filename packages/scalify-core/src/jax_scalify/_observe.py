@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 import jax
@@ -24,6 +25,7 @@ from ._walk import Site, current_site
 
 _CORE = os.path.dirname(__file__) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_INSTALLED = (*(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib")), "<frozen ")
 # These round nothing, so they need not be computed again in float32.
 _MOVES = """
     broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split
@@ -223,13 +225,18 @@ def _frames(site: Site) -> list[tuple[str, int]]:
     return [] if traceback is None else [(frame.file_name, frame.line_num) for frame in traceback.frames]
 
 
+def _is_installed(file: str) -> bool:
+    return _is_library(file) or file.startswith(_INSTALLED)
+
+
 def _source(sites: list[Site]) -> str:
-    """The line that the user wrote. A program that is all Scalify's, as a command is, keeps its own lines."""
+    """The line that the user wrote: the innermost in `fun` outside installed libraries, if there is one."""
+    for site in sites:
+        for file, line in takewhile(lambda frame: frame[0] != __file__, _frames(site)):
+            if not _is_installed(file):
+                return f"{file}:{line}"
     if not _is_library(source := sites[0].source):
         return source
-    for file, line in (frame for site in sites for frame in _frames(site)):
-        if file == _CORE + "_cli.py":
-            break
-        if not _is_library(file) and os.path.dirname(file) != sysconfig.get_path("stdlib"):
-            return f"{file}:{line}"
-    return source
+    # `fun` is itself JAX's or Scalify's. Its caller is the user, unless that is a `scalify` command.
+    callers = takewhile(lambda frame: frame[0] != _CORE + "_cli.py", _frames(sites[-1]))
+    return next((f"{file}:{line}" for file, line in callers if not _is_installed(file)), source)
