@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from support import error, half, normal, value
 
 import jax_scalify as jsa
@@ -47,15 +48,11 @@ def progress(params):
     return {name: value(params[name]) - value(START[name]) for name in START}
 
 
-def is_packed(x):
-    return hasattr(x, "codes")
-
-
 def stored_as(optimizer, moments="e4m3"):
     """How each packed field of the state is stored."""
     state = jax.eval_shape(nn.scaled_optimizer(optimizer, moments=moments).init, jnp.zeros(3))
-    leaves = jax.tree.leaves_with_path(state, is_leaf=is_packed)
-    return {path[-1].name: "root" if x.root else x.storage for path, x in leaves if is_packed(x)}
+    pairs = zip(jax.tree.leaves_with_path(state.inner_state), state.layouts, strict=True)
+    return {path[-1].name: "root" if layout[-1] else layout[0] for (path, _), layout in pairs if layout}
 
 
 @pytest.mark.parametrize(("moments", "tolerance"), [("float16", 0.01), ("e4m3", 0.15)])
@@ -169,8 +166,8 @@ def test_a_skipped_step_leaves_weights_and_moments_as_they_were(optimizer):
         return make_step(optimizer, grad=jax.grad(lambda params: factor * loss_fn(params)))(state)
 
     def arrays(state):
-        leaves = jsa.tree.leaves(state, is_leaf=is_packed)
-        return [x.to_array() for x in leaves if hasattr(x, "to_array")]
+        wrapped = state[1] if hasattr(state[1], "unpacked") else state[1].inner_state
+        return [x for x in jsa.tree.leaves((state[0], wrapped.unpacked())) if x.ndim]
 
     before = step((half(START), optimizer.init(START)), 1.0)
     assert len(arrays(before)) == 6
@@ -226,7 +223,25 @@ def test_sharded_weights_take_the_same_step_and_have_sharded_moments(axis_type):
         params = jax.device_put(params, jax.P("x", "y"))
         got, state = step((half(params), optimizer.init(params)))
     assert error(got, want) == 0
-    assert state.inner_state[0].nu[0].codes.addressable_shards[0].data.shape == (4, 64)
+    assert state.inner_state[0].nu[0].addressable_shards[0].data.shape == (4, 64)
+
+
+def test_flax_nnx_holds_the_state():
+    model = nnx.Linear(4, 8, kernel_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, nn.scaled_optimizer(optax.adam(0.1), moments="e4m3"), wrt=nnx.Param)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(4)).sum())(model)))
+    for _ in range(3):
+        step(model, optimizer)
+    np.testing.assert_allclose(model.kernel[...], 0.7, atol=0.03)
+
+
+def test_8_bit_weights_stay_scaled_and_move_to_16_bits():
+    optimizer, params = nn.scaled_optimizer(optax.sgd(0.25)), jsa.quantize([jnp.ones(4)], jnp.float8_e4m3fn)
+    (weight,), _ = jax.jit(jsa.scalify(make_step(optimizer, grad=lambda params: params)))(
+        (params, optimizer.init(params))
+    )
+    assert weight.data.dtype == jnp.float16
+    np.testing.assert_array_equal(weight, 0.75)
 
 
 def test_odd_leaves_pass_through():

@@ -1,7 +1,8 @@
 """The wrapper: it widens what the optimizer reads, and narrows what it writes."""
 
+import itertools
 import numbers
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax_scalify import extend
 from jax_scalify.nn._optimizer.moment import Moment
 from jax_scalify.nn._optimizer.roles import Role, find_roles
 from jax_scalify.nn._optimizer.rounding import mix, round_to_storage, round_weight_p
+from jax_scalify.nn._optimizer.state import ScaledOptimizerState, from_leaves, stored_leaves
 
 if TYPE_CHECKING:
     import optax
@@ -24,26 +26,6 @@ _STORAGES = {
     "e4m3": jnp.float8_e4m3fn,
     "e5m2": jnp.float8_e5m2,
 }
-
-
-class ScaledOptimizerState(NamedTuple):
-    """The state of a `scaled_optimizer`.
-
-    Attributes:
-        inner_state: The wrapped optimizer's state, with its large arrays packed.
-        rounding_seed: Advances at each update, so that a saved state resumes with the same rounding.
-    """
-
-    inner_state: Any
-    rounding_seed: jax.Array
-
-    def unpacked(self) -> Any:
-        """The wrapped optimizer's own state, in plain arrays."""
-
-        def unpack(x: Any) -> Any:
-            return x.to_array() if isinstance(x, Moment) else _wide(x).astype(x.dtype) if _is_float(x) else x
-
-        return jsa.tree.map(unpack, self.inner_state, is_leaf=_is_moment)
 
 
 def scaled_optimizer(
@@ -74,32 +56,40 @@ def scaled_optimizer(
     def init(params: Any) -> ScaledOptimizerState:
         params = jsa.tree.map(_wide, params)
         state, first_seed = optimizer.init(params), mix(np.uint32(0), np.uint32(int(seed) % 2**32))
+        leaves, structure = jax.tree.flatten(state)
         if storage.itemsize < 4:
-            leaves, structure = jax.tree.flatten(state)
             roles = find_roles(optimizer, params, state)
-            state = structure.unflatten([_pack(*pair, storage, first_seed) for pair in zip(leaves, roles, strict=True)])
-        return ScaledOptimizerState(state, first_seed)
+            leaves = [_pack(x, role, storage, first_seed) for x, role in zip(leaves, roles, strict=True)]
+        return from_leaves(structure, leaves, first_seed)
 
     def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, ScaledOptimizerState]:
         if not isinstance(state, ScaledOptimizerState):
             raise TypeError(f"The state must come from this scaled_optimizer's init, got a {type(state).__name__}.")
         wide_grads, wide_params = jsa.tree.map(_wide, (grads, params))
         extra_args = {name: _unscaled(argument) for name, argument in extra_args.items()}
-        updates, inner = optimizer.update(wide_grads, state.unpacked(), wide_params, **extra_args)
+        wide_state = jax.tree.map(lambda x: _wide(x).astype(x.dtype) if _is_float(x) else x, state.unpacked())
+        updates, inner = optimizer.update(wide_grads, wide_state, wide_params, **extra_args)
         # Mixed, so that neighbouring steps and neighbouring arrays share no seed.
-        seeds = (mix(mix(state.rounding_seed, 0), i) for i in range(2**32))
-        inner = jsa.tree.map(
-            lambda old, new: _repack(old, new, next(seeds)), state.inner_state, inner, is_leaf=_is_moment
-        )
-        if params is not None and stochastic_rounding:
-            updates = jsa.tree.map(lambda u, w: _rounded_update(u, w, next(seeds)), updates, params, is_leaf=_is_none)
-        return updates, ScaledOptimizerState(inner, state.rounding_seed + np.uint32(1))
+        seeds = (mix(mix(state.rounding_seed, 0), i) for i in itertools.count())
+        leaves, structure = jax.tree.flatten(inner)
+        leaves = [_repack(old, new, next(seeds)) for old, new in zip(stored_leaves(state), leaves, strict=True)]
+
+        def finish(update: Any, weight: Any) -> Any:
+            if not (_is_float(update) and _is_float(weight)):
+                return update
+            update = _rounded_update(update, weight, next(seeds)) if stochastic_rounding else update
+            # A plain array would count as an activation, and its sum with an 8-bit weight would stay plain.
+            return extend.scaled_like(update, weight)
+
+        if params is not None:
+            updates = jsa.tree.map(finish, updates, params, is_leaf=_is_none)
+        return updates, from_leaves(structure, leaves, state.rounding_seed + np.uint32(1))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
-    """`optax.apply_updates` for plain and scaled weights, also outside `scalify`. Each keeps its storage."""
+    """`optax.apply_updates` that also works outside `scalify`, and stores scaled weights as `scalify` would."""
 
     def apply(weight: Any, update: Any) -> Any:
         if weight is None or update is None:
@@ -120,8 +110,6 @@ def _storage(moments: Any) -> np.dtype:
 
 def _rounded_update(update: Any, weight: Any, seed: jax.Array) -> Any:
     """The update that takes `weight` to a value that its storage holds, so that adding it rounds no further."""
-    if not (_is_float(update) and _is_float(weight)):
-        return update
     old = _wide(weight)
     new = old + update
     if isinstance(weight, jsa.ScaledArray):
@@ -159,10 +147,6 @@ def _unscaled(tree: Any) -> Any:
 
 def _is_float(x: Any) -> bool:
     return isinstance(x, jsa.ScaledArray | jax.Array | np.ndarray) and bool(jnp.issubdtype(x.dtype, jnp.floating))
-
-
-def _is_moment(x: Any) -> bool:
-    return isinstance(x, Moment)
 
 
 def _is_none(x: Any) -> bool:
