@@ -64,7 +64,7 @@ def _replaced(tree: Any, is_node: Callable[[Any], bool], replacements: Any) -> A
         leaves, structure = jax.tree.flatten(part, is_leaf=is_node)
         if not any(map(is_node, leaves)):
             return part
-        return structure.unflatten([next(replacements) if is_node(x) else x for x in leaves])
+        return jax.tree.unflatten(structure, [next(replacements) if is_node(x) else x for x in leaves])
 
     # Argument by argument, so that one without a module is passed on as the same object.
     if type(tree) is tuple:

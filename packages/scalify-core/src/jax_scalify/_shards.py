@@ -84,7 +84,7 @@ def _placed(scale: jax.Array, spec: PartitionSpec, mesh: Any) -> jax.Array:
 
 def _shard_map(op: Op, *operands: Any) -> list[Any]:
     options, results = _compat.shard_map_options(op.params), Results(op)
-    mesh, specs = options["mesh"], list(options["in_specs"])
+    mesh, specs, out_specs = options["mesh"], options["in_specs"], options["out_specs"]
     tracked = {i: _Operand(x, specs[i], mesh) for i, x in enumerate(operands) if isinstance(x, Value)}
     arrays = [
         tracked[i].arrays if i in tracked else wide(x) if isinstance(x, Cell) else x for i, x in enumerate(operands)
@@ -103,9 +103,8 @@ def _shard_map(op: Op, *operands: Any) -> list[Any]:
         return ys, tuple(lax.pmax(scale, axes) for scale in scales)
 
     in_specs = tuple(tracked[i].specs if i in tracked else spec for i, spec in enumerate(specs))
-    mapped = jax.shard_map(
-        body, **options | {"in_specs": in_specs, "out_specs": (options["out_specs"], PartitionSpec())}
-    )
+    options |= {"in_specs": in_specs, "out_specs": (out_specs, PartitionSpec())}
+    mapped = jax.shard_map(body, **options)
     hidden = frozenset().union(*(x.hidden for x in tracked.values()))
 
     def joined(y: Any, spec: PartitionSpec) -> Any:
@@ -113,7 +112,7 @@ def _shard_map(op: Op, *operands: Any) -> list[Any]:
             return y
         return y.but(blocks=_Split(y.shape, spec, mesh).cut(y.blocks, hidden))
 
-    return list(map(joined, results.track(*mapped(*arrays)), options["out_specs"]))
+    return list(map(joined, results.track(*mapped(*arrays)), out_specs))
 
 
 RULES = {"shard_map": Rule(_shard_map, "body interpreted on each shard")}

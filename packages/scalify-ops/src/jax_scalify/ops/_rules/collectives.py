@@ -62,16 +62,18 @@ def _join(op: Op, x: Value, lengths: dict[int, int], new_axis: int | None = None
     x, packed = x.stored(), x.narrow()
     held = packed.block_shape
     shared = not shards.differing_axes(float_scale(packed), _axes(op))
-    facts = {"expected": expected, "blocks": x.blocks and layout(x.blocks, shared)[1], "keeps_peak": False}
+    facts = {"expected": expected, "blocks": x.blocks and layout(x.blocks, shared)[1]}
     if held is None or (shared and all(held[axis] < 0 for axis in lengths)):
         packed = shards.on_shared_scale(packed, _axes(op))
         limit = x.limit and Limit.of(_largest(op, x.limit.bound), x.limit.slack)
         scale = float_scale(packed)
         scale = scale if held is None or new_axis is None else jnp.expand_dims(scale, new_axis)
-        return x.repacked(_send(op, packed.data), scale, held and layout(held, True)[1], limit=limit, **facts)
+        return x.repacked(
+            _send(op, packed.data), scale, held and layout(held, True)[1], keeps_peak=False, limit=limit, **facts
+        )
     pieces, joined = layout(held)
     scale = _send(op, shards.scale_in_blocks(packed, pieces))
-    return x.repacked(_send(op, x.held), scale, joined, limit=None, **facts)
+    return x.repacked(_send(op, x.held), scale, joined, keeps_peak=False, limit=None, **facts)
 
 
 def _all_gather(op: Op, x: Value) -> Any:

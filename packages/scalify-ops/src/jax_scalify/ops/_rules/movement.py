@@ -97,7 +97,8 @@ def _resharded(op: Op, x: Value) -> Value:
         # Without a barrier, the partitioner would move the floats that the bits are read from.
         return rebind(op.eqn, [bits if bits.dtype == x.held.dtype else lax.optimization_barrier(bits)])[0]
 
-    before, after = jax.typeof(x.held).sharding.mesh, op.eqn.outvars[0].aval.sharding.mesh
+    result: Any = op.eqn.outvars[0].aval
+    before, after = jax.typeof(x.held).sharding.mesh, result.sharding.mesh
     if before == after or before.empty or after.empty:
         return x.holding(shards.as_bits(move, x.held))
     # `auto_axes` changes the types of the mesh's axes. The scale goes along, and what was derived from it stays.
