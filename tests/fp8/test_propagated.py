@@ -18,7 +18,9 @@ X = normal(4, 12, 64)
 def measurements(fun, *args):
     """The shapes of what a program reduces to one maximum whenever it runs."""
     jaxpr = jax.make_jaxpr(jsa.scalify(lambda *args: jax.tree.map(jsa.extend.unscaled, fun(*args))))(*args).jaxpr
-    eqns = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns
+    eqns = list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns)
+    for eqn in eqns:
+        eqns += eqn.params["jaxpr"].eqns if eqn.primitive.name == "jit" else []
     maxima = [eqn for eqn in eqns if eqn.primitive.name == "reduce_max" and not eqn.outvars[0].aval.shape]
     return Counter(eqn.invars[0].aval.shape for eqn in maxima)
 
@@ -110,6 +112,7 @@ def test_an_infinity_shows_and_spoils_only_its_row(run):
     assert error(y[1:], mlp(MLP, X)[1:]) < 0.09
 
 
+@pytest.mark.slow
 def test_a_transformer_s_gradients_at_any_size_of_loss():
     block = jax.jit(lambda: nn.TransformerBlock.init(jax.random.key(0), 64, 4, causal=True, use_bias=False))()
 
@@ -125,6 +128,7 @@ def test_a_transformer_s_gradients_at_any_size_of_loss():
         assert error(actual, exact) < 1.25 * error(measured(weights, x, factor), exact) < 0.3
 
 
+@pytest.mark.slow
 def test_a_scanned_stack_under_vmap_leaks_no_tracer():
     def model(stacked, x):
         return jax.lax.scan(lambda x, params: (x + mlp(params, x), None), x, stacked)[0]

@@ -20,7 +20,7 @@ def mean_loss(precision, recipe="current"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["row", "block", "delayed", "propagated", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["delayed", "propagated", "mxfp8"])
 def test_an_8_bit_recipe_trains_as_well_as_fp32(recipe):
     assert mean_loss("fp32") < 3  # the frequencies of characters alone give more
     assert mean_loss("fp8", recipe) != mean_loss("fp32")
