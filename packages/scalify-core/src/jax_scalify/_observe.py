@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from traceback import walk_stack
 from typing import Any, Literal
 
 import jax
@@ -238,5 +239,6 @@ def _source(sites: list[Site]) -> str:
     if not _is_library(source := sites[0].source):
         return source
     # `fun` is itself JAX's or Scalify's. Its caller is the user, unless that is a `scalify` command.
-    callers = takewhile(lambda frame: frame[0] != _CORE + "_cli.py", _frames(sites[-1]))
+    stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(None))
+    callers = takewhile(lambda frame: frame[0] != _CORE + "_cli.py", stack)
     return next((f"{file}:{line}" for file, line in callers if not _is_installed(file)), source)
