@@ -145,7 +145,8 @@ def _stacker(row: Any) -> Callable[[Any], Any]:
     """How to read a stack of outputs like `row`. It must not keep `row`, which belongs to the body's trace."""
     if not isinstance(row, Value):
         return lambda stack: stack
-    dtype, storage, masked, slack = row.dtype, row.storage, row.masked, row.limit and row.limit.slack
+    dtype, storage, masked = row.dtype, row.storage, row.masked
+    slack = None if row.limit is None else row.limit.slack
     blocks = (1, *row.blocks) if row.blocks else None
 
     def read(stack: Any) -> Value:
