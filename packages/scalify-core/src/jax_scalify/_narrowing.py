@@ -12,9 +12,9 @@ from jax import lax
 from . import _blocks
 from ._array import ScaledArray, assemble, with_leaves
 from ._blocks import Blocks
-from ._config import Pow2RoundMode
+from ._codes import narrowed
 from ._dtypes import FLOAT32, has_full_range, is_float, wide_dtype, widen
-from ._pow2 import pow2_round
+from ._pow2 import pow2_quotient, pow2_reciprocal
 from ._probes import note_measurement, note_rounding, observing, unobserved
 
 _FLOAT32_MAX = np.finfo(np.float32).max
@@ -40,21 +40,20 @@ def peak(x: jax.Array, block_shape: Blocks = None) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
+@unobserved()
 def scale_for(largest: jax.Array, dtype: Any, scale_dtype: Any = FLOAT32) -> jax.Array:
     """The smallest power of two that brings magnitudes up to `largest` under the ceiling of `dtype`.
 
     Zeros get the smallest scale there is, so that they never decide a scale shared with others.
     """
-    scale = pow2_round(lax.min(largest, _FLOAT32_MAX) / ceiling(dtype), Pow2RoundMode.UP)
     info = jnp.finfo(scale_dtype)
-    low, high = max(float(info.smallest_normal), _SMALLEST_SCALE), 2.0 ** min(info.maxexp - 1, 126)
-    return lax.clamp(np.float32(low), scale, np.float32(high))
+    return pow2_quotient(largest, ceiling(dtype), max(info.minexp, -126), min(info.maxexp - 1, 126))
 
 
 @unobserved()
 def encode(x: jax.Array, scale: jax.Array, dtype: Any, blocks: Blocks = None) -> jax.Array:
     """The data of `x` at a power-of-two `scale`."""
-    data = (widen(x) * _blocks.spread(1 / scale, blocks, x.shape)).astype(dtype)
+    data = narrowed(widen(x) * _blocks.spread(pow2_reciprocal(scale), blocks, x.shape), np.dtype(dtype))
     return note_rounding(x, data, _blocks.spread(scale, blocks, x.shape)) if observing.value else data
 
 

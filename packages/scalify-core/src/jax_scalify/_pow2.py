@@ -21,3 +21,18 @@ def pow2_round(x: ArrayLike, mode: Pow2RoundMode = Pow2RoundMode.DOWN) -> jax.Ar
     if mode is Pow2RoundMode.UP:
         bits = lax.add(bits, _MANTISSA)
     return lax.bitcast_convert_type(lax.bitwise_and(bits, _EXPONENT), np.float32)
+
+
+def pow2_quotient(x: jax.Array, divisor: float, lowest: int, highest: int) -> jax.Array:
+    """Non-negative float32 `x / divisor`, rounded up to a power of two with an exponent from `lowest` to `highest`."""
+    # The exponent of the difference of the bits is that of the quotient; infinity and NaN count as 2^128.
+    offset = (127 << 23) + int(_MANTISSA) - int(np.float32(divisor).view(np.int32))
+    bits = lax.min(lax.bitcast_convert_type(x, np.uint32), _EXPONENT)
+    bits = lax.add(lax.bitcast_convert_type(bits, np.int32), np.int32(offset))
+    bits = lax.clamp(np.int32((127 + lowest) << 23), bits, np.int32((127 + highest) << 23))
+    return lax.bitcast_convert_type(lax.bitwise_and(bits, np.int32(_EXPONENT)), np.float32)
+
+
+def pow2_reciprocal(x: jax.Array) -> jax.Array:
+    """`1 / x` for a float32 power of two from 2^-126 to 2^126. XLA would give a division a kernel of its own."""
+    return lax.bitcast_convert_type(lax.sub(np.int32(254 << 23), lax.bitcast_convert_type(x, np.int32)), np.float32)

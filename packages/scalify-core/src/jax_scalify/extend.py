@@ -5,18 +5,20 @@ from . import _blocks as blocks
 from . import _families as families
 from . import _scales as scales
 from ._array import assemble, is_filled
+from ._codes import narrowed
 from ._config import current_config, inside_scalify
 from ._dtypes import result_storage, storage_dtype
 from ._hooks import Format
 from ._lazy import Lazy, derive
 from ._leafwise import leafwise
+from ._matmul import narrow_dot
 from ._modules import keeping_updates
-from ._narrowing import fill, fit, float_scale, peak
+from ._narrowing import fill, fit, float_scale, peak, scale_for
 from ._observe import Observation, observe
 from ._op import Op, Rule, fallback
 from ._plugin_rules import adopt, near_unit
 from ._plugins import override
-from ._pow2 import pow2_round
+from ._pow2 import pow2_reciprocal, pow2_round
 from ._primitives import annotation, scaled_like, unscaled
 from ._probes import note_result, note_rounding, unobserved
 from ._registry import PluginWarning, contributions, register_rules, using_rules
@@ -54,17 +56,21 @@ __all__ = [
     "is_filled",
     "keeping_updates",
     "leafwise",
+    "narrow_dot",
+    "narrowed",
     "near_unit",
     "note_result",
     "note_rounding",
     "observe",
     "override",
     "peak",
+    "pow2_reciprocal",
     "pow2_round",
     "rebind",
     "register_rules",
     "result_storage",
     "round_mantissa",
+    "scale_for",
     "scaled_like",
     "scales",
     "shards",

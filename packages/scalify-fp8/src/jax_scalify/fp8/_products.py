@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_scalify import extend
+
 AxesPair = tuple[tuple[int, ...], tuple[int, ...]]
 Shapes = Sequence[tuple[int, ...]]
 
@@ -32,7 +34,7 @@ class Dot:
     def __call__(self, lhs: jax.Array, rhs: jax.Array, precision: lax.Precision) -> jax.Array:
         """The product in float32, before `finish`."""
         dimensions = self.summed, self.batch
-        return lax.dot_general(lhs, rhs, dimensions, precision, jnp.float32, out_sharding=self.out_sharding)
+        return extend.narrow_dot(lhs, rhs, dimensions, precision, self.out_sharding)
 
     def finish(self, result: jax.Array) -> jax.Array:
         return result if self.order is None else jnp.transpose(result, self.order)

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scalify import Pow2RoundMode, extend
+from jax_scalify import extend
 from jax_scalify.fp8._products import Dot, Product
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Quantized(NamedTuple):
@@ -31,16 +30,11 @@ def quantize_under(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: boo
 
 @partial(jax.jit, static_argnums=(2, 3), inline=True)
 def _quantize(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) -> tuple[jax.Array, jax.Array]:
-    info = jnp.finfo(dtype)
-    top, peak = float(info.max), jnp.minimum(peak, _LARGEST)
-    # Exact, where rounding up `peak / top` is not: that quotient is itself rounded.
-    scale = extend.pow2_round(jnp.where(peak > 0, peak, 1), Pow2RoundMode.DOWN) * 2.0 ** (1 - info.maxexp)
-    scale = jnp.where(peak > 0, jnp.maximum(scale, _SMALLEST_SCALE), _SMALLEST_SCALE)
-    scale = jnp.where(peak > scale * top, 2 * scale, scale)
-    data = x / scale.astype(x.dtype)
+    top, scale = float(jnp.finfo(dtype).max), extend.scale_for(peak.astype(jnp.float32), dtype)
+    data = x * extend.pow2_reciprocal(scale).astype(x.dtype)
     if saturate:  # but an infinity must not come out as a finite number
         data = jnp.where(jnp.isfinite(x), jnp.clip(data, -top, top), x)
-    return data.astype(dtype), scale
+    return extend.narrowed(data, dtype), scale
 
 
 def fp8_product(product: Product, lhs: Quantized, rhs: Quantized, precision: lax.Precision) -> jax.Array:

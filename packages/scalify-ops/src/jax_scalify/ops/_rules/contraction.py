@@ -18,6 +18,7 @@ from jax_scalify.extend import (
     blocks,
     derive,
     float_scale,
+    narrow_dot,
     peak,
     pow2_round,
     rebind,
@@ -86,19 +87,25 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
             return op.result(op.compute()[0], expected=expected, blocks=layout)
         a, b = _balanced(geometry, a, b)
     a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
-    kinds = {a.held.dtype, b.held.dtype}
-    direct = op.name == "dot_general" and kinds <= _GEMM_FP8
-    y = _accumulate(op, *(x.held if direct else x.held.astype(dtype) for x in (a, b)))
+    direct = op.name == "dot_general" and {a.held.dtype, b.held.dtype} <= _GEMM_FP8
+    y = _accumulate(op, a.held, b.held, None if direct else dtype)
     for x, kept in zip((a, b), geometry.kept, strict=True):
         y = y * _scale_on_result(x, kept, y.ndim)
     y = y.astype(op.dtype() if op.dtype().itemsize > 4 else _FLOAT32)
     return op.result(y, expected=expected, limit=_limit(a, b, geometry.terms), blocks=layout)
 
 
-def _accumulate(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
+def _accumulate(op: Op, a: jax.Array, b: jax.Array, dtype: np.dtype | None) -> jax.Array:
+    """The product of `a` and `b`, as operands of `dtype` if that is given."""
     # A named algorithm fixes the operands' dtypes, which are ours to choose here.
     precision = op.params["precision"] if isinstance(op.params["precision"], tuple) else None
-    total = a.dtype if a.dtype.itemsize > 4 else _FLOAT32
+    total = dtype if dtype is not None and dtype.itemsize > 4 else _FLOAT32
+    if op.name == "dot_general" and total == _FLOAT32:
+        # One operand of `dtype` is enough. The other is better widened piece by piece.
+        if dtype is not None and dtype not in (a.dtype, b.dtype):
+            a, b = (a.astype(dtype), b) if a.size < b.size else (a, b.astype(dtype))
+        return narrow_dot(a, b, op.params["dimension_numbers"], precision, op.params.get("out_sharding"))
+    a, b = a.astype(dtype), b.astype(dtype)
     return rebind(op.eqn, [a, b, *op.operands[2:]], precision=precision, preferred_element_type=total)[0]
 
 
@@ -107,8 +114,8 @@ def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
     weights, activations, kept = op.operands[side], op.operands[1 - side], geometry.kept[side]
     if weights.packed is None or not _factors(weights, kept):
         return op.compute()[0].astype(op.dtype())
-    pair = (weights.held.astype(activations.dtype), activations)
-    y = _accumulate(op, *(pair[::-1] if side else pair))
+    a, b = (activations, weights.held) if side else (weights.held, activations)
+    y = _accumulate(op, jnp.asarray(a), jnp.asarray(b), activations.dtype)
     return (y * _scale_on_result(weights, kept, y.ndim)).astype(op.dtype())
 
 
