@@ -41,6 +41,13 @@ def test_a_long_loop_does_not_swallow_small_steps(name, dtype):
     assert error(y, 2 * value(x)) < 4 * jnp.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_a_plain_carry_becomes_scaled_without_changing_its_type(name, shape):
+    x = jsa.as_scaled_array(jnp.ones(shape), 2.0)
+    assert error(run(lambda x: LOOPS[name](lambda c: c + x, jnp.zeros(shape), 3), x), 3 * value(x)) == 0
+
+
 def test_a_plain_carry_becomes_scaled_through_others():
     def fn(x):
         zeros = jnp.zeros_like(x)

@@ -90,3 +90,9 @@ def test_tree_functions_keep_scaled_arrays_whole():
     assert dtypes == [jnp.int32, jnp.float16, jnp.float16]
     assert jsa.tree.astype(tree, jnp.float16)["n"].dtype == jnp.float16
     assert [x.dtype for x in jax.tree.leaves(jsa.asarray(tree, jnp.bfloat16))] == ["i4", "bfloat16", "bfloat16"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
+def test_the_ends_of_float32_stay_finite(dtype):
+    x = jnp.array([-1, 0, 1]) * jnp.finfo(jnp.float32).max
+    np.testing.assert_allclose(jsa.quantize(x, dtype).to_array(), x, rtol=float(jnp.finfo(dtype).eps))

@@ -10,6 +10,8 @@ from support import error, normal, value
 import jax_scalify as jsa
 from jax_scalify.extend import narrow_dot, narrowed, pow2_reciprocal, scale_for
 
+pytestmark = pytest.mark.optimized
+
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 MATMUL = (((1,), (0,)), ((), ()))
 

@@ -9,6 +9,8 @@ from corpus.compare import TOLERANCE, leaf_error, oracle, scaled_input, value
 
 import jax_scalify as jsa
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}/{case.name}")
 def test_case(case):

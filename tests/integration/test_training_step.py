@@ -17,6 +17,8 @@ from jax_scalify.nn._train.model import GPT, next_token_loss
 from jax_scalify.nn._train.settings import Settings
 from jax_scalify.nn._train.text import python_documentation
 
+pytestmark = pytest.mark.optimized
+
 SETTINGS = Settings(steps=400, layers=1)
 CORPUS = Corpus.from_text(python_documentation(), SETTINGS.context)
 optimizer = make_optimizer(SETTINGS)

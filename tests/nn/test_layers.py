@@ -12,8 +12,6 @@ from support import error, value
 import jax_scalify as jsa
 from jax_scalify import nn
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
 LAYERS = {

@@ -9,8 +9,6 @@ from support import error, half, named, normal, value
 import jax_scalify as jsa
 from jax_scalify import nn
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 X = normal(0, 3, 12, 32)
 WEIGHT, BIAS, DENSE = 1 + normal(1, 32), normal(2, 32), normal(3, 32, 8)

@@ -12,8 +12,6 @@ from support import error, half, normal, value
 import jax_scalify as jsa
 from jax_scalify import nn
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 START = {"w": normal(0, 8, 40, scale=0.1), "b": normal(1, 40, scale=0.1)}
 TARGET = {"w": normal(2, 8, 40), "b": normal(3, 40)}
 OPTIMIZERS = {

@@ -13,7 +13,6 @@ spec = importlib.util.spec_from_file_location("paper_table", Path(__file__).pare
 tool = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(tool)
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TINY = {"steps": 4, "batch_size": 256, "layers": 1, "width": 32, "heads": 1, "context": 4}
 

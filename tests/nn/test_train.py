@@ -12,6 +12,8 @@ from jax_scalify.nn._train.command import main
 from jax_scalify.nn._train.model import GPT
 from jax_scalify.nn._train.settings import Settings
 
+pytestmark = pytest.mark.optimized
+
 TEXT = "the quick brown fox jumps over the lazy dog. " * 40
 TINY = ["--layers", "1", "--width", "32", "--heads", "2", "--context", "16"]
 

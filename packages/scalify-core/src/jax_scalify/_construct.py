@@ -103,7 +103,15 @@ def _storer(dtype: Any, key: jax.Array | None) -> Callable[..., ScaledArray]:
     if key is not None:
         raise ValueError(f"Stochastic rounding needs a named format such as 'e4m3', from scalify-fp8, got {dtype}.")
     storage, scale_dtype = storage_dtype(dtype), current_config().scale_dtype or FLOAT32
-    return lambda x, blocks: fill(x, storage, x.dtype, blocks, scale_dtype)
+    # What lies next to 2^128, as a mask of `finfo.min` does, must not round up to it.
+    largest = 2.0**128 * (1 - 2.0 ** -(min(jnp.finfo(storage).nmant, 23) + 1))
+
+    def store(x: jax.Array, blocks: Blocks) -> ScaledArray:
+        if x.dtype == FLOAT32:
+            x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
+        return fill(x, storage, x.dtype, blocks, scale_dtype)
+
+    return store
 
 
 def checked_parts(data: Any, scale: Any, block_shape: Any) -> ScaledArray:

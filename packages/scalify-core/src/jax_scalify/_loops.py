@@ -162,6 +162,11 @@ def _held(y: Any) -> ScaledArray | jax.Array:
     return y if not isinstance(y, Value) else y.wide() if y.packed is None else y.packed
 
 
+def _fresh(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX caches a body's trace by its identity and its types, and layouts can differ where types do not."""
+    return lambda *args: fn(*args)
+
+
 def _scan(op: Op, *operands: Any) -> list[Any]:
     consts, init, xs = split(operands, *_compat.scan_counts(op.params))
     carry, slices = _Carry(op, init, long=op.params["length"] > _SHORT_LOOP), [_sliced(x) for x in xs]
@@ -176,7 +181,7 @@ def _scan(op: Op, *operands: Any) -> list[Any]:
         readers[:] = map(_stacker, rows)
         return stored, [_held(y) for y in rows]
 
-    final, stacks = carry.settle(lambda start: _control.scan(op.eqn, step, start, [x for x, _ in slices]))
+    final, stacks = carry.settle(lambda start: _control.scan(op.eqn, _fresh(step), start, [x for x, _ in slices]))
     return [*carry.read(final), *(read(stack) for read, stack in zip(readers, stacks, strict=True))]
 
 
@@ -195,7 +200,7 @@ def _while(op: Op, *operands: Any) -> list[Any]:
         return carry.store(new, stored)
 
     cond = (lambda stored: running(stored).any()) if batched else running
-    return carry.read(carry.settle(lambda start: lax.while_loop(cond, step, start)))
+    return carry.read(carry.settle(lambda start: lax.while_loop(_fresh(cond), _fresh(step), start)))
 
 
 def _keep_running(running: jax.Array, new: Any, old: Any) -> Any:

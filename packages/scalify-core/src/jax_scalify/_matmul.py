@@ -21,35 +21,45 @@ _TILE = 2**19  # entries that are widened at a time, and still lie in the cache 
 _FEW_ROWS = 16
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def narrow_dot(
     a: jax.Array, b: jax.Array, dimensions: Any, precision: Any = None, out_sharding: Any = None
 ) -> jax.Array:
     """`lax.dot_general` with a float32 result. If only one operand is 8-bit, it is cast to the other's dtype."""
+    summed, (batch, _) = dimensions
+    helps = E4M3 in (a.dtype, b.dtype) or E5M2 in (a.dtype, b.dtype) or _tiled_side(a, b, summed) is not None
+    if helps and not batch and out_sharding is None and a.size and b.size:
+        return _tuned_dot(a, b, dimensions, precision)
+    return _general(a, b, dimensions, precision, out_sharding)
 
-    def general(a: jax.Array, b: jax.Array) -> jax.Array:
-        if a.dtype != b.dtype and not {a.dtype, b.dtype} <= {E4M3, E5M2}:
-            dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-            a, b = a.astype(dtype), b.astype(dtype)
-        return lax.dot_general(a, b, dimensions, precision, FLOAT32, out_sharding=out_sharding)
 
-    if dimensions[1][0] or out_sharding is not None or not a.size or not b.size:
-        return general(a, b)
-    return tuned(general, partial(_on_cpu, summed=dimensions[0]), a, b)
+@partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _tuned_dot(a: jax.Array, b: jax.Array, dimensions: Any, precision: Any) -> jax.Array:
+    return tuned(lambda a, b: _general(a, b, dimensions, precision), partial(_on_cpu, summed=dimensions[0]), a, b)
+
+
+def _general(a: jax.Array, b: jax.Array, dimensions: Any, precision: Any, out_sharding: Any = None) -> jax.Array:
+    if a.dtype != b.dtype and not {a.dtype, b.dtype} <= {E4M3, E5M2}:
+        dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        a, b = a.astype(dtype), b.astype(dtype)
+    return lax.dot_general(a, b, dimensions, precision, FLOAT32, out_sharding=out_sharding)
+
+
+def _tiled_side(a: jax.Array, b: jax.Array, summed: Any) -> int | None:
+    """Which operand, if either, is a large narrow matrix that meets only a few vectors."""
+    for side, (matrix, few) in enumerate([(a, b), (b, a)]):
+        large = matrix.ndim == 2 and len(summed[side]) == 1 and matrix.size > _TILE and matrix.dtype != FLOAT32
+        if large and few.size <= _FEW_ROWS * matrix.shape[summed[side][0]]:
+            return side
+    return None
 
 
 def _on_cpu(a: jax.Array, b: jax.Array, summed: Any) -> jax.Array:
     free = [n for x, axes in zip((a, b), summed, strict=True) for axis, n in enumerate(x.shape) if axis not in axes]
-    terms = math.prod(a.shape[axis] for axis in summed[0])
-
-    def in_tiles(few: jax.Array, matrix: jax.Array, axes: tuple[int, ...]) -> bool:
-        large = matrix.ndim == 2 and len(axes) == 1 and matrix.size > _TILE and matrix.dtype != FLOAT32
-        return large and few.size <= _FEW_ROWS * terms
-
-    if in_tiles(a, b, summed[1]):
-        return _by_tiles(*_matrix(_widened(a), summed[0]), b, summed[1][0]).reshape(free)
-    if in_tiles(b, a, summed[0]):
+    side = _tiled_side(a, b, summed)
+    if side == 0:
         return _by_tiles(*_matrix(_widened(b), summed[1]), a, summed[0][0]).T.reshape(free)
+    if side == 1:
+        return _by_tiles(*_matrix(_widened(a), summed[0]), b, summed[1][0]).reshape(free)
     return _dot(*_matrix(_widened(a), summed[0]), *_matrix(_widened(b), summed[1])).reshape(free)
 
 
