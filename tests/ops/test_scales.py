@@ -157,3 +157,9 @@ def test_plain_activations_keep_their_dtype_beside_fp8_weights(dtype, block_shap
     assert isinstance(y, jax.Array)
     assert y.dtype == dtype
     assert error(y, value(x) @ value(w) + value(b)) < jnp.finfo(dtype).eps * 2
+
+
+def test_bfloat16_activations_are_not_cast_to_the_float16_of_carried_fp8_weights():
+    w, x = jsa.quantize(normal(0, 8, 8).astype(jnp.bfloat16), "float8_e4m3fn"), normal(1, 8, 2, scale=1e9)
+    fn = jsa.scalify(lambda w, x: lax.fori_loop(0, 2, lambda _, w: -w, w) @ x)
+    assert error(fn(w, x.astype(jnp.bfloat16)), value(w) @ value(x)) < 1e-2

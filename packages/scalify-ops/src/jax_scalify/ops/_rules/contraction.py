@@ -101,9 +101,10 @@ def _accumulate(op: Op, a: jax.Array, b: jax.Array, dtype: np.dtype | None) -> j
     precision = op.params["precision"] if isinstance(op.params["precision"], tuple) else None
     total = dtype if dtype is not None and dtype.itemsize > 4 else _FLOAT32
     if op.name == "dot_general" and total == _FLOAT32:
-        # One operand of `dtype` is enough. The other is better widened piece by piece.
-        if dtype is not None and dtype not in (a.dtype, b.dtype):
-            a, b = (a.astype(dtype), b) if a.size < b.size else (a, b.astype(dtype))
+        if dtype is not None:
+            # The larger operand, if it has 8 bits, is better widened piece by piece.
+            larger = a if a.size >= b.size else b
+            a, b = (x if x is larger and x.dtype.itemsize == 1 and a is not b else x.astype(dtype) for x in (a, b))
         return narrow_dot(a, b, op.params["dimension_numbers"], precision, op.params.get("out_sharding"))
     a, b = a.astype(dtype), b.astype(dtype)
     return rebind(op.eqn, [a, b, *op.operands[2:]], precision=precision, preferred_element_type=total)[0]
