@@ -79,9 +79,19 @@ def test_the_gradient_of_a_scanned_stack(remat):
     assert {v.aval.dtype.itemsize for v in forward.outvars if v.aval.size >= 64 * 64} == {2}
 
 
-def test_residuals_keep_entries_beyond_the_range_of_float16():
+@jax.custom_jvp
+def softmax_that_saves_its_result(x):
+    e = jnp.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+softmax_that_saves_its_result.defjvps(lambda t, p, x: p * (t - (p * t).sum(-1, keepdims=True)))
+
+
+@pytest.mark.parametrize("softmax", [jax.nn.softmax, softmax_that_saves_its_result])
+def test_residuals_keep_entries_beyond_the_range_of_float16(softmax):
     logits, labels = normal(0, 64, 64, scale=10), np.arange(64)
-    grad = jax.grad(lambda x: jnp.log(jax.nn.softmax(x))[labels, labels].sum())
+    grad = jax.grad(lambda x: jnp.log(softmax(x))[labels, labels].sum() + (softmax(x) @ x).mean())
     assert error(run(grad, half(logits)), grad(logits)) < 1e-2
 
 

@@ -17,15 +17,17 @@ def is_worth_narrowing(x: Any) -> bool:
     return isinstance(x, Value) and x.is_narrow and not x.masked and x.size >= _SMALL
 
 
-def saved(x: Value, divisor: bool = False) -> Value:
-    """`x` as it is kept for the backward pass.
+def saved(x: Value, reader: str | None = None) -> Value:
+    """`x` as it is kept for the backward pass, to be read as a "factor", as a "divisor", or in unknown ways.
 
-    A value that a matmul narrowed, or that has a limit, is kept in its own storage at no cost. Any
-    other may span more than FP16's range, as `exp` does, and a later division can make its smallest
-    entries count. It is kept in bfloat16, which needs no scale.
+    A matmul's result is no more exact than its narrow operands, and has a limit: FP16 loses nothing
+    and costs no measurement. Any other value may span more than FP16's range, as a softmax does, and
+    a later division can make its smallest entries count. It is kept in bfloat16, which needs no
+    scale, unless its reader may be the backward pass of a matmul that has narrowed it already.
     """
-    free = x.limit is not None or x.has_copy(result_storage(x.storage))
-    return x.stored(None if free and not divisor else BFLOAT16)
+    from_matmul = x.limit is not None and (x.limit.contraction or x.limit.biased)
+    for_matmul = reader is None and x.has_copy(result_storage(x.storage))
+    return x.stored(None if for_matmul or (from_matmul and reader != "divisor") else BFLOAT16)
 
 
 def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -41,7 +43,9 @@ def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if not is_worth_narrowing(x) or x.backward:
             return x
         # A checkpoint computes everything again from its inputs, which therefore need FP16's precision.
-        return x.stored() if name == "remat2" else saved(x, divisor=(name, position) == ("div", 1))
+        if name == "remat2":
+            return x.stored()
+        return saved(x, "divisor" if (name, position) == ("div", 1) else "factor")
 
     return [read(position, x) for position, x in enumerate(operands)]
 

@@ -40,6 +40,8 @@ class Limit:
     slack: float
     contraction: bool = False
     """Whether the value is the direct result of a matmul, whose entries are not cancelled exactly."""
+    biased: bool = False
+    """Whether it is such a result plus a stored bias."""
 
     @staticmethod
     def of(bound: Lazy | None, slack: float, contraction: bool = False) -> Limit | None:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,7 +26,8 @@ def _biased_limit(product: Any, bias: Any) -> Limit | None:
     if not (product.limit.contraction and bias.settled):
         return None
     bound = derive(operator.add, product.limit.bound, bias.limit.bound)
-    return Limit.of(bound, max(product.limit.slack, bias.limit.slack) + 1)
+    limit = Limit.of(bound, max(product.limit.slack, bias.limit.slack) + 1)
+    return limit and replace(limit, biased=True)
 
 
 def _mul(op: Op, x: Any, y: Any) -> Any:
