@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import sys
 from importlib import metadata
 
@@ -10,6 +11,16 @@ from ._registry import contributions
 
 
 def main(argv: list[str] | None = None) -> int:
+    try:
+        status = _run(argv)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `scalify rules | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 1
+    return status
+
+
+def _run(argv: list[str] | None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv[:1] == ["plugins"]:  # it prints the problems itself, and must work whatever they are
         return _commands.plugins(argv[1:])
