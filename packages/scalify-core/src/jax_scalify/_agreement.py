@@ -12,7 +12,8 @@ from . import _blocks
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
 from ._compat import varying_axes
 from ._dtypes import FLOAT32, is_float, wide_dtype
-from ._narrowing import float_scale, peak
+from ._narrowing import float_scale
+from ._peak import peak
 
 
 def differing_axes(x: Any, axes: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,29 +12,57 @@ from ._dtypes import FLOAT32
 from ._tuned import tuned
 
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+_SMALL = 2**16  # entries; for these, bit arithmetic costs more to compile than it saves
 
 
 @partial(jax.jit, static_argnums=1, inline=True)
 def narrowed(x: jax.Array, dtype: Any) -> jax.Array:
     """`x.astype(dtype)`."""
-    if x.dtype != FLOAT32 or dtype not in (E4M3, E5M2):
-        return x.astype(dtype)
-    return tuned(lambda x: x.astype(dtype), partial(encode_bits, dtype=dtype), x)
+    general = partial(lax.convert_element_type, new_dtype=dtype)
+    return tuned(general, partial(narrowed_on_cpu, dtype=dtype), x) if _goes_by_bits(x, dtype) else general(x)
 
 
-def encode_bits(x: jax.Array, dtype: Any) -> jax.Array:
-    """Round float32 `x` to E4M3 or E5M2, to nearest even."""
-    info, bits = jnp.finfo(dtype), lax.bitcast_convert_type(x, jnp.uint32)
-    size, dropped = bits & np.uint32(0x7FFFFFFF), 23 - info.nmant
-    rebias = (126 + info.minexp) << 23
-    normal = (size + np.uint32(((1 << dropped - 1) - 1 - rebias) % 2**32) + ((size >> dropped) & 1)) >> dropped
-    # Adding a number whose last place is the smallest subnormal rounds to a multiple of that.
-    offset = np.float32(2.0 ** (info.minexp + dropped))
-    subnormal = lax.bitcast_convert_type(lax.abs(x) + offset, jnp.uint32) - offset.view(np.uint32)
-    code = jnp.where(size < rebias + (1 << 23), subnormal, normal)
-    # Beyond its range E4M3 has only NaN, and E5M2 has infinity.
-    code = jnp.minimum(code, 0x7F) if dtype == E4M3 else jnp.where(size > 0x7F800000, 0x7E, jnp.minimum(code, 0x7C))
-    return lax.bitcast_convert_type((code | ((bits >> 24) & 0x80)).astype(jnp.uint8), dtype)
+def narrowed_on_cpu(x: jax.Array, dtype: Any) -> jax.Array:
+    if not _goes_by_bits(x, dtype):
+        return lax.convert_element_type(x, dtype)
+    return _to_e4m3(x) if dtype == E4M3 else _to_e5m2(x)
+
+
+def _goes_by_bits(x: jax.Array, dtype: Any) -> bool:
+    return x.dtype == FLOAT32 and dtype in (E4M3, E5M2) and isinstance(x.size, int) and x.size > _SMALL
+
+
+def _to_e4m3(x: jax.Array) -> jax.Array:
+    """Adding a number whose last place is that of the result rounds to it. That number's low bits finish the code."""
+    size = lax.min(_bits(lax.abs(x)), np.float32(480).view(np.uint32))  # 480 would have NaN's code
+    lowest, dropped, codes = 127 - 6, 23 - 3, 8  # the exponent of 2^-6; bits of the mantissa; codes in a binade
+    exponent = lax.max(lax.shift_right_logical(size, np.uint32(23)), np.uint32(lowest))
+    offset = lax.add(lax.mul(exponent, np.uint32((1 << 23) + codes)), np.uint32((dropped << 23) - lowest * codes))
+    code = _bits(lax.add(lax.bitcast_convert_type(size, FLOAT32), lax.bitcast_convert_type(offset, FLOAT32)))
+    sign = lax.bitwise_and(lax.shift_right_logical(_bits(x), np.uint32(24)), np.uint32(0x80))
+    return lax.bitcast_convert_type(lax.convert_element_type(lax.bitwise_or(code, sign), np.uint8), E4M3)
+
+
+def _to_e5m2(x: jax.Array) -> jax.Array:
+    """By way of float16. Rounding to an odd last bit first keeps the two roundings from meeting a false tie."""
+    bits, low = _bits(x), np.uint32(2**17 - 1)
+    odd = lax.bitwise_and(lax.bitwise_or(lax.add(lax.bitwise_and(bits, low), low), bits), ~low)
+    return lax.convert_element_type(lax.convert_element_type(lax.bitcast_convert_type(odd, FLOAT32), np.float16), E5M2)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.uint32)
+
+
+def slice_at(stack: jax.Array, index: jax.Array) -> jax.Array:
+    """`stack[index]` of FP8 data, in a loop. XLA would widen the whole stack before the loop, only to slice it."""
+
+    def as_bytes(stack: jax.Array, index: jax.Array) -> jax.Array:
+        stack, index = lax.optimization_barrier((stack, index))  # or the cast to bytes leaves the loop, as a copy
+        return lax.bitcast_convert_type(at(lax.bitcast_convert_type(stack, np.int8), index), stack.dtype)
+
+    at = partial(lax.dynamic_index_in_dim, keepdims=False)
+    return tuned(at, as_bytes, stack, index)
 
 
 def decode_bits(codes: jax.Array, dtype: Any) -> jax.Array:

@@ -22,7 +22,8 @@ from jax.interpreters import ad, batching, mlir
 from . import _blocks
 from ._array import ScaledArray, is_scaled, with_leaves
 from ._dtypes import is_float, is_narrow, wide_dtype, widen
-from ._narrowing import ceiling, decode, float_scale, peak
+from ._narrowing import ceiling, decode, float_scale
+from ._peak import peak
 
 REMEDY = (
     "Take the gradient inside scalify, as in scalify(jax.grad(f))(x), "

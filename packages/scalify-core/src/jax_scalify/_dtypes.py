@@ -73,3 +73,9 @@ def storage_dtype(dtype: Any) -> np.dtype:
     if result == jnp.float8_e8m0fnu:
         raise TypeError(f"{result} has no sign and no zero, so it cannot store data. Use it as a scale_dtype.")
     return result
+
+
+def times(x: Any, factor: Any) -> jax.Array:
+    """`x * factor`. For a scalar of the same dtype, JAX traces this several times faster."""
+    is_simple = getattr(factor, "shape", None) == () and factor.dtype == x.dtype
+    return jax.lax.mul(x, factor) if is_simple else x * factor

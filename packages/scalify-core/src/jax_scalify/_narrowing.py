@@ -1,4 +1,4 @@
-"""Between values and their storage: measuring, choosing a scale, encoding and decoding."""
+"""Between values and their storage: choosing a scale, encoding and decoding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +12,13 @@ from jax import lax
 from . import _blocks
 from ._array import ScaledArray, assemble, with_leaves
 from ._blocks import Blocks
-from ._codes import narrowed
-from ._dtypes import FLOAT32, has_full_range, is_float, wide_dtype, widen
+from ._codes import narrowed, narrowed_on_cpu
+from ._dtypes import FLOAT32, has_full_range, is_float, times, wide_dtype, widen
+from ._peak import FLOAT32_MAX, general_peak, has_cpu_form, peak, peak_on_cpu
 from ._pow2 import pow2_quotient, pow2_reciprocal
-from ._probes import note_measurement, note_rounding, observing, unobserved
+from ._probes import note_rounding, observing, unobserved
+from ._tuned import apart, tuned
 
-_FLOAT32_MAX = np.finfo(np.float32).max
 _SMALLEST_SCALE = 2.0**-126  # the CPU flushes what is smaller
 
 
@@ -27,16 +28,6 @@ def ceiling(dtype: Any) -> float:
         return float(jnp.iinfo(dtype).max)
     largest = float(jnp.finfo(dtype).max)
     return largest if np.dtype(dtype).itemsize == 1 else 2.0**15
-
-
-@partial(jax.jit, static_argnums=1, inline=True)
-@unobserved()
-def peak(x: jax.Array, block_shape: Blocks = None) -> jax.Array:
-    """The largest finite magnitude in `x`, or in each of its blocks, as float32. This is one measurement."""
-    note_measurement(x)
-    magnitude = lax.abs(lax.stop_gradient(x).astype(FLOAT32))
-    finite = lax.select(lax.le(magnitude, _FLOAT32_MAX), magnitude, lax.full_like(magnitude, 0))
-    return _blocks.block_max(finite, _blocks.normalize(block_shape, x.shape))
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -53,7 +44,7 @@ def scale_for(largest: jax.Array, dtype: Any, scale_dtype: Any = FLOAT32) -> jax
 @unobserved()
 def encode(x: jax.Array, scale: jax.Array, dtype: Any, blocks: Blocks = None) -> jax.Array:
     """The data of `x` at a power-of-two `scale`."""
-    data = narrowed(widen(x) * _blocks.spread(pow2_reciprocal(scale), blocks, x.shape), np.dtype(dtype))
+    data = narrowed(_over(x, scale, blocks), np.dtype(dtype))
     return note_rounding(x, data, _blocks.spread(scale, blocks, x.shape)) if observing.value else data
 
 
@@ -62,8 +53,35 @@ def encode(x: jax.Array, scale: jax.Array, dtype: Any, blocks: Blocks = None) ->
 def fill(x: jax.Array, storage: Any, dtype: Any, blocks: Blocks = None, scale_dtype: Any = FLOAT32) -> ScaledArray:
     """Measure `x`, and store it at the top of the range of `storage`, where underflow is furthest away."""
     blocks = _blocks.normalize(blocks, x.shape)
-    scale = scale_for(peak(x, blocks), storage, scale_dtype)
-    return assemble(encode(x, scale, storage, blocks), scale.astype(scale_dtype), dtype, blocks, filled=True)
+    if blocks is not None or observing.value or not has_cpu_form(x):
+        scale = scale_for(peak(x, blocks), storage, scale_dtype)
+        return assemble(encode(x, scale, storage, blocks), scale.astype(scale_dtype), dtype, blocks, filled=True)
+
+    def general(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = scale_for(general_peak(lax.stop_gradient(x)), storage, scale_dtype)
+        return lax.convert_element_type(_over(x, scale), storage), scale
+
+    def on_cpu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        entries = lax.reshape(x, (x.size,))  # so that arrays of one size share their kernels
+        scale = _measured_scale(entries, storage=storage, scale_dtype=scale_dtype)
+        return lax.reshape(_encoded(entries, scale, storage=storage), x.shape), scale
+
+    data, scale = tuned(general, on_cpu, x)
+    return assemble(data, scale.astype(scale_dtype), dtype, filled=True)
+
+
+@apart
+def _measured_scale(x: jax.Array, *, storage: Any, scale_dtype: Any) -> jax.Array:
+    return scale_for(peak_on_cpu(x), storage, scale_dtype)
+
+
+@apart
+def _encoded(x: jax.Array, scale: jax.Array, *, storage: Any) -> jax.Array:
+    return narrowed_on_cpu(_over(x, scale), storage)
+
+
+def _over(x: jax.Array, scale: jax.Array, blocks: Blocks = None) -> jax.Array:
+    return times(widen(x), _blocks.spread(pow2_reciprocal(scale), blocks, x.shape))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
@@ -83,7 +101,7 @@ def fit(
     largest = peak(x)
     wanted = wanted.astype(scale_dtype).astype(FLOAT32)
     reach = largest / wanted
-    suits = (reach <= min(high, _FLOAT32_MAX)) & ((reach >= low) | (largest == 0))
+    suits = (reach <= min(high, FLOAT32_MAX)) & ((reach >= low) | (largest == 0))
     suits &= (wanted >= _SMALLEST_SCALE) & (wanted <= 1 / _SMALLEST_SCALE)
     scale = jnp.where(suits, wanted, scale_for(largest, storage, scale_dtype))
     return assemble(note_rounding(x, (widen(x) / scale).astype(storage), scale), scale.astype(scale_dtype), dtype)
@@ -92,6 +110,8 @@ def fit(
 @unobserved()
 def float_scale(x: ScaledArray) -> jax.Array:
     """The scale of `x` as a plain array of at least float32, with the full rank if it has blocks."""
+    if isinstance(x._scale, jax.Array) and (x._scale.shape, x._scale.dtype) == ((), FLOAT32):
+        return x._scale
     scale = decode(x._scale) if isinstance(x._scale, ScaledArray) else jnp.asarray(widen(x._scale))
     return _blocks.replicated(scale).reshape(_blocks.grid(x.block_shape, x.shape))
 
@@ -108,14 +128,23 @@ def move_scale(x: ScaledArray, move: Callable[[jax.Array], jax.Array]) -> Any:
 @unobserved()
 def decode(x: ScaledArray) -> jax.Array:
     """The values of `x`, in at least float32."""
-    data, blocks = jnp.asarray(x._data).astype(wide_dtype(x.dtype)), x.block_shape
-    scale = float_scale(x).astype(data.dtype)
-    if x._scale.dtype == jnp.float8_e8m0fnu:
-        # Code 0 is 2^-127, which the CPU flushes: apply it as 1/2 and 2^-126.
-        lowest = lax.bitcast_convert_type(_blocks.replicated(x._scale), jnp.uint8).reshape(scale.shape) == 0
-        data = data * _blocks.spread(jnp.where(lowest, 0.5, 1), blocks, x.shape)
-        scale = jnp.where(lowest, _SMALLEST_SCALE, scale)
-    return data * _blocks.spread(scale, blocks, x.shape)
+    return apply_factors(jnp.asarray(x._data).astype(wide_dtype(x.dtype)), scale_factors(x), x.block_shape)
+
+
+def scale_factors(x: ScaledArray) -> list[jax.Array]:
+    """The scale of `x`, as factors that the CPU does not flush."""
+    scale = float_scale(x)
+    if x._scale.dtype != jnp.float8_e8m0fnu:
+        return [scale]
+    # Code 0 is 2^-127.
+    lowest = lax.bitcast_convert_type(_blocks.replicated(x._scale), jnp.uint8).reshape(scale.shape) == 0
+    return [jnp.where(lowest, 0.5, 1), jnp.where(lowest, _SMALLEST_SCALE, scale)]
+
+
+def apply_factors(data: jax.Array, factors: list[jax.Array], blocks: Blocks) -> jax.Array:
+    for factor in factors:
+        data = times(data, _blocks.spread(factor.astype(data.dtype), blocks, data.shape))
+    return data
 
 
 def fills_range(x: ScaledArray) -> bool:

@@ -1,5 +1,7 @@
 """Exact rounding to powers of two. `exp2` and `log2` are inexact on them, so this works on bits."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,12 +29,13 @@ def pow2_quotient(x: jax.Array, divisor: float, lowest: int, highest: int) -> ja
     """Non-negative float32 `x / divisor`, rounded up to a power of two with an exponent from `lowest` to `highest`."""
     # The exponent of the difference of the bits is that of the quotient; infinity and NaN count as 2^128.
     offset = (127 << 23) + int(_MANTISSA) - int(np.float32(divisor).view(np.int32))
-    bits = lax.min(lax.bitcast_convert_type(x, np.uint32), _EXPONENT)
-    bits = lax.add(lax.bitcast_convert_type(bits, np.int32), np.int32(offset))
-    bits = lax.clamp(np.int32((127 + lowest) << 23), bits, np.int32((127 + highest) << 23))
-    return lax.bitcast_convert_type(lax.bitwise_and(bits, np.int32(_EXPONENT)), np.float32)
+    ends = [((127 + exponent) << 23) + int(_MANTISSA) - offset for exponent in (lowest, highest)]
+    low, high = np.clip(ends, 0, int(_EXPONENT)).astype(np.uint32)
+    bits = lax.add(lax.clamp(low, lax.bitcast_convert_type(x, np.uint32), high), np.uint32(offset % 2**32))
+    return lax.bitcast_convert_type(lax.bitwise_and(bits, _EXPONENT), np.float32)
 
 
+@partial(jax.jit, inline=True)
 def pow2_reciprocal(x: jax.Array) -> jax.Array:
     """`1 / x` for a float32 power of two from 2^-126 to 2^126. XLA would give a division a kernel of its own."""
     return lax.bitcast_convert_type(lax.sub(np.int32(254 << 23), lax.bitcast_convert_type(x, np.int32)), np.float32)

@@ -19,7 +19,8 @@ from ._blocks import Blocks
 from ._compat import current_trace
 from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, has_full_range, is_float, result_storage, wide_dtype, widen
 from ._lazy import Lazy, derive
-from ._narrowing import ceiling, decode, encode, fill, fills_range, float_scale, move_scale, peak, scale_for
+from ._narrowing import ceiling, decode, encode, fill, fills_range, float_scale, move_scale, scale_for
+from ._peak import peak
 from ._walk import current_site
 
 # FP16 has 29 binades at full precision. A limit may waste this many before it is measured again.

@@ -11,11 +11,12 @@ from ._dtypes import result_storage, storage_dtype
 from ._hooks import Format
 from ._lazy import Lazy, derive
 from ._leafwise import leafwise
-from ._matmul import narrow_dot
+from ._matmul import narrow_dot, scaled_product
 from ._modules import keeping_updates
-from ._narrowing import fill, fit, float_scale, peak, scale_for
+from ._narrowing import fill, fit, float_scale, scale_for
 from ._observe import Observation, observe
 from ._op import Op, Rule, fallback
+from ._peak import peak
 from ._plugin_rules import adopt, near_unit
 from ._plugins import override
 from ._pow2 import pow2_reciprocal, pow2_round
@@ -23,6 +24,7 @@ from ._primitives import annotation, scaled_like, unscaled
 from ._probes import note_result, note_rounding, unobserved
 from ._registry import PluginWarning, contributions, register_rules, using_rules
 from ._scaling_rules import at_scale
+from ._tiles import few_vectors_dot
 from ._tracing import trace
 from ._value import Limit, Value, wide
 from ._walk import Site, current_site, rebind, walk
@@ -49,6 +51,7 @@ __all__ = [
     "derive",
     "fallback",
     "families",
+    "few_vectors_dot",
     "fill",
     "fit",
     "float_scale",
@@ -72,6 +75,7 @@ __all__ = [
     "round_mantissa",
     "scale_for",
     "scaled_like",
+    "scaled_product",
     "scales",
     "shards",
     "storage_dtype",

@@ -1,0 +1,26 @@
+"""A `dot_general` without batch axes, as a product of two matrices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def as_matrix(x: jax.Array, summed: Sequence[int]) -> tuple[jax.Array, int]:
+    """`x` with one summed axis and one free axis, and which is summed. Nothing moves if the former are together."""
+    free = [axis for axis in range(x.ndim) if axis not in summed]
+    terms, rest = (math.prod(x.shape[axis] for axis in axes) for axes in (summed, free))
+    if list(summed) == list(range(len(summed))):
+        return lax.reshape(x, (terms, rest)), 0
+    return lax.reshape(lax.transpose(x, [*free, *summed]), (rest, terms)), 1
+
+
+def dot(a: jax.Array, sum_a: int, b: jax.Array, sum_b: int) -> jax.Array:
+    return lax.dot_general(a, b, (((sum_a,), (sum_b,)), ((), ())))
+
+
+def free_shape(a: Any, b: Any, summed: Any) -> list[int]:
+    """The shape of the product."""
+    return [n for x, axes in zip((a, b), summed, strict=True) for axis, n in enumerate(x.shape) if axis not in axes]
