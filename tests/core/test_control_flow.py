@@ -95,6 +95,29 @@ def test_residuals_keep_entries_beyond_the_range_of_float16(softmax):
     assert error(run(grad, half(logits)), grad(logits)) < 1e-2
 
 
+def summed_by_scan(fn):
+    return lambda xs: lax.scan(lambda total, x: (total + fn(x), None), 0.0, xs)[0]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        summed_by_scan,
+        lambda fn: jax.jit(summed_by_scan(fn)),
+        lambda fn: lambda x: summed_by_scan(summed_by_scan(fn))(x[None]),
+    ],
+    ids=["scan", "scan in jit", "scan in scan"],
+)
+@pytest.mark.parametrize("softmax", [jax.nn.softmax, softmax_that_saves_its_result])
+def test_stacked_residuals_keep_that_range_beside_a_matmul(softmax, around):
+    def layer(x):
+        weights = softmax(x)
+        return jnp.log(weights[labels, labels]).sum() + jnp.tanh(weights @ x).mean()
+
+    logits, labels, grad = normal(0, 2, 64, 64, scale=10), np.arange(64), jax.grad(around(layer))
+    assert error(run(grad, half(logits)), grad(logits)) < 1e-2
+
+
 def test_a_checkpoint_keeps_its_policy_and_its_barrier():
     policy = jax.checkpoint_policies.dots_saveable
     grad = jsa.scalify(jax.grad(lambda w, x: jax.checkpoint(lambda w: jnp.sin(x @ w), policy=policy)(w).sum()))

@@ -14,7 +14,8 @@ from ._plugin_rules import run_rule
 from ._probes import observing
 from ._probing import Prober
 from ._registry import contributions
-from ._residuals import only_backward_reads, read_residuals
+from ._residuals import read_residuals
+from ._uses import Frame, Use, uses
 from ._value import Cell, Value
 from ._walk import current_site, producers, reaches, rebind, walk
 
@@ -37,24 +38,25 @@ class Interpreter:
         self.constants = Constants()
         self._rules = contributions("scalify_rules")
         self._reported: set[str] = set()
-        self._jaxprs: list[Any] = []
+        self._frames: list[Frame] = []
         self._prober = Prober(self) if observing.value else None
 
     def run(self, jaxpr: Any, args: Sequence[Any], consts: Sequence[Any] | None = None) -> list[Any]:
         """Evaluate `jaxpr` on tracked and plain values."""
-        self._jaxprs.append(jaxpr)
+        self._frames.append((jaxpr, current_site().eqn))
         try:
             return walk(jaxpr, args, self._prober or self.apply, consts)
         finally:
-            self._jaxprs.pop()
+            self._frames.pop()
 
     def producer(self, atom: Any) -> JaxprEqn | None:
         """The equation that computes `atom` in the jaxpr that is running, if one does."""
-        return producers(self._jaxprs[-1]).get(atom) if isinstance(atom, Var) else None
+        return producers(self._frames[-1][0]).get(atom) if isinstance(atom, Var) else None
 
-    def is_residual(self, var: Any) -> bool:
-        """Whether `var`, of the jaxpr that is running, is read by the backward pass alone."""
-        return only_backward_reads(self._jaxprs[-1], var)
+    def residual_uses(self, var: Any) -> set[Use] | None:
+        """The uses of `var`, of the jaxpr that is running, if the backward pass alone reads it."""
+        found = uses(self._frames, var)
+        return None if current_site().backward or "forward" in found else found
 
     def needs_rule(self, eqn: JaxprEqn, operands: list[Any]) -> bool:
         """Whether `eqn` reads or makes a tracked value. Any other is left as it is."""

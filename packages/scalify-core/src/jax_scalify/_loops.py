@@ -14,11 +14,13 @@ from jax import lax
 from . import _blocks, _compat, _control
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
 from ._blocks import Blocks
+from ._codes import E4M3, E5M2, slice_at
 from ._control import split
 from ._dtypes import FLOAT32, is_float, result_storage
 from ._narrowing import decode, fill, float_scale
 from ._op import Op, Rule
 from ._residuals import is_worth_narrowing, saved
+from ._uses import Use
 from ._value import INPUT_SLACK, Value, common_storage, wide
 from ._walk import rebind, walk
 
@@ -26,6 +28,7 @@ from ._walk import rebind, walk
 # one of unknown length, also carries what the rounding lost, in a second array of the same dtype.
 _SHORT_LOOP = 32
 _SMALL_OUTPUT = 64  # entries per step
+_LARGE_STACK = 2**19  # entries
 
 
 @dataclass(frozen=True)
@@ -124,20 +127,23 @@ def _sliced(x: Any) -> tuple[Any, Callable[[Any], Any]]:
         scale = scale.reshape(scale.shape[:1] + _blocks.grid(inner, x.shape[1:]))
         per_step = scale if held[0] == 1 else scale[np.arange(x.shape[0]) // (held[0] if held[0] > 0 else x.shape[0])]
 
+    by_index = packed._data.dtype in (E4M3, E5M2) and x.size >= _LARGE_STACK
+
     def read(row: tuple[jax.Array, jax.Array | None]) -> Value:
-        one = assemble(row[0], scale if row[1] is None else row[1], packed.dtype, inner)
+        data = slice_at(packed._data, row[0]) if by_index else row[0]
+        one = assemble(data, scale if row[1] is None else row[1], packed.dtype, inner)
         # One slice of a stack may be smaller than the largest, which set a shared scale.
         value = Value.of(one, x.storage, None if x.limit is None else x.limit.slack + (0 if held else 2))
         limit = None if x.limit is None or blocks else value.limit
         return value.but(dtype=x.dtype, blocks=blocks, limit=limit, masked=x.masked, settled=x.settled)
 
-    return (packed._data, per_step), read
+    return (jnp.arange(x.shape[0]) if by_index else packed._data, per_step), read
 
 
-def _step_output(y: Any, is_residual: bool) -> Any:
+def _step_output(y: Any, residual_uses: set[Use] | None) -> Any:
     """A step's output as it is stacked. Each step gets its own scale."""
-    if is_residual:
-        return saved(y) if is_worth_narrowing(y) else y
+    if residual_uses is not None:
+        return saved(y, residual_uses) if is_worth_narrowing(y) else y
     return y.stored() if isinstance(y, Value) and y.is_narrow and not y.masked and y.size >= _SMALL_OUTPUT else y
 
 
@@ -170,7 +176,7 @@ def _fresh(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _scan(op: Op, *operands: Any) -> list[Any]:
     consts, init, xs = split(operands, *_compat.scan_counts(op.params))
     carry, slices = _Carry(op, init, long=op.params["length"] > _SHORT_LOOP), [_sliced(x) for x in xs]
-    residuals = [op.interpreter.is_residual(var) for var in op.eqn.outvars[len(init) :]]
+    residuals = [op.interpreter.residual_uses(var) for var in op.eqn.outvars[len(init) :]]
     readers: list[Callable[[Any], Any]] = []
 
     def step(stored: list[Any], scanned: list[Any]) -> tuple[list[Any], list[Any]]:

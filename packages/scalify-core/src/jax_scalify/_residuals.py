@@ -1,14 +1,14 @@
 """Residuals: forward values that the backward pass reads. Large ones are kept in 16 bits."""
 
-import weakref
+from collections.abc import Collection
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from . import _compat
-from ._dtypes import BFLOAT16, result_storage
+from ._dtypes import BFLOAT16
+from ._uses import Use
 from ._value import Value
-from ._walk import Site, current_site
+from ._walk import current_site
 
 _SMALL = 4096  # entries; a smaller residual is not worth its rounding
 
@@ -17,17 +17,16 @@ def is_worth_narrowing(x: Any) -> bool:
     return isinstance(x, Value) and x.is_narrow and not x.masked and x.size >= _SMALL
 
 
-def saved(x: Value, reader: str | None = None) -> Value:
-    """`x` as it is kept for the backward pass, to be read as a "factor", as a "divisor", or in unknown ways.
+def saved(x: Value, uses: Collection[Use]) -> Value:
+    """`x` as it is kept for the backward pass, which `uses` it.
 
     A matmul's result is no more exact than its narrow operands, and has a limit: FP16 loses nothing
     and costs no measurement. Any other value may span more than FP16's range, as a softmax does, and
     a later division can make its smallest entries count. It is kept in bfloat16, which needs no
-    scale, unless its reader may be the backward pass of a matmul that has narrowed it already.
+    scale, unless only matmuls read it.
     """
     from_matmul = x.limit is not None and (x.limit.contraction or x.limit.biased)
-    for_matmul = reader is None and x.has_copy(result_storage(x.storage))
-    return x.stored(None if for_matmul or (from_matmul and reader != "divisor") else BFLOAT16)
+    return x.stored(None if set(uses) == {"matmul"} or (from_matmul and "divisor" not in uses) else BFLOAT16)
 
 
 def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -45,18 +44,6 @@ def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         # A checkpoint computes everything again from its inputs, which therefore need FP16's precision.
         if name == "remat2":
             return x.stored()
-        return saved(x, "divisor" if (name, position) == ("div", 1) else "factor")
+        return saved(x, ["divisor" if (name, position) == ("div", 1) else "factor"])
 
     return [read(position, x) for position, x in enumerate(operands)]
-
-
-_read_forward: weakref.WeakKeyDictionary[Any, frozenset[Var]] = weakref.WeakKeyDictionary()
-
-
-def only_backward_reads(jaxpr: Any, var: Var) -> bool:
-    """Whether `var` is neither an output of `jaxpr` nor an operand of its forward equations."""
-    jaxpr, _ = _compat.open_jaxpr(jaxpr)
-    if jaxpr not in _read_forward:
-        atoms = [atom for eqn in jaxpr.eqns if not Site().enter(eqn).backward for atom in eqn.invars]
-        _read_forward[jaxpr] = frozenset(atom for atom in (*atoms, *jaxpr.outvars) if isinstance(atom, Var))
-    return not current_site().backward and var not in _read_forward[jaxpr]
