@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,15 +18,20 @@ from jax_scalify.extend import (
     Value,
     blocks,
     derive,
+    few_vectors_dot,
     float_scale,
+    is_filled,
     narrow_dot,
     peak,
     pow2_round,
     rebind,
     result_storage,
+    scaled_product,
+    wide,
 )
 
 from .._scales import factor_scale
+from . import normalisation, transposes
 
 _FLOAT32 = np.dtype(np.float32)
 _GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
@@ -67,6 +73,11 @@ def _ragged_geometry(op: Op) -> _Geometry:
     return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}), {})
 
 
+def _dot(op: Op, *_: Any) -> Any:
+    op = transposes.undone(op)
+    return _contract(op, _dot_geometry(op))
+
+
 def _contract(op: Op, geometry: _Geometry) -> Any:
     pair = op.operands[:2]
     root = math.sqrt(max(geometry.terms, 1))
@@ -75,6 +86,8 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
     held_narrow = all(isinstance(x, Value) and x.held.dtype.itemsize < 4 for x in pair)
     if not jnp.issubdtype(op.dtype(), jnp.floating) or not (op.storage.itemsize < 4 or held_narrow):
         return op.result(op.compute()[0], expected=expected, blocks=layout)
+    if (y := _decoding(op, geometry)) is not None:
+        return op.result(y, expected=expected, blocks=layout)
     if op.keeps_plain:
         return _with_plain_activations(op, geometry)
 
@@ -88,26 +101,57 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
         a, b = _balanced(geometry, a, b)
     a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
     direct = op.name == "dot_general" and {a.held.dtype, b.held.dtype} <= _GEMM_FP8
-    y = _accumulate(op, a.held, b.held, None if direct else dtype)
-    for x, kept in zip((a, b), geometry.kept, strict=True):
-        y = y * _scale_on_result(x, kept, y.ndim)
+    scales = [_scale_on_result(x, kept, len(op.shape())) for x, kept in zip((a, b), geometry.kept, strict=True)]
+    y = _accumulate(op, a.held, b.held, None if direct else dtype, scales, _is_rounded(a) and _is_rounded(b))
     y = y.astype(op.dtype() if op.dtype().itemsize > 4 else _FLOAT32)
-    return op.result(y, expected=expected, limit=_limit(a, b, geometry.terms), blocks=layout)
+    return op.result(y, expected=expected, limit=_limit(a, b, geometry.terms, _sums_rows(op)), blocks=layout)
 
 
-def _accumulate(op: Op, a: jax.Array, b: jax.Array, dtype: np.dtype | None) -> jax.Array:
-    """The product of `a` and `b`, as operands of `dtype` if that is given."""
-    # A named algorithm fixes the operands' dtypes, which are ours to choose here.
-    precision = op.params["precision"] if isinstance(op.params["precision"], tuple) else None
+def _decoding(op: Op, geometry: _Geometry) -> jax.Array | None:
+    """A few vectors times large weights whose scales vary along the sum. Rescaling those would cost far more."""
+    if op.name != "dot_general" or op.dtype().itemsize > 4 or op.params.get("out_sharding") is not None:
+        return None
+    for side, x in enumerate(op.operands):
+        if isinstance(x, Value) and x.packed is not None and not _factors(x, geometry.kept[side]):
+            vectors = jnp.asarray(wide(op.operands[1 - side]))
+            a, b = (vectors, x.packed) if side else (x.packed, vectors)
+            if (y := few_vectors_dot(a, b, op.params["dimension_numbers"], _precision(op))) is not None:
+                return y
+    return None
+
+
+def _precision(op: Op) -> Any:
+    """A named algorithm fixes the operands' dtypes, which are ours to choose here."""
+    return op.params["precision"] if isinstance(op.params["precision"], tuple) else None
+
+
+def _is_rounded(x: Value) -> bool:
+    """Whether `x` was rounded from float32 under one scale. Parts that a user chose may stand for any magnitude."""
+    packed: Any = x.packed
+    one_scale = packed.block_shape is None and x.dtype.itemsize <= 4 and x.held.dtype.itemsize < 4
+    return one_scale and (not x.settled or is_filled(packed))
+
+
+def _accumulate(
+    op: Op, a: jax.Array, b: jax.Array, dtype: np.dtype | None, scales: list[jax.Array], rounded: bool = False
+) -> jax.Array:
+    """The product of `a`, `b` and `scales`, with operands of `dtype` if that is given."""
+    precision = _precision(op)
     total = dtype if dtype is not None and dtype.itemsize > 4 else _FLOAT32
     if op.name == "dot_general" and total == _FLOAT32:
         if dtype is not None:
             # The larger operand, if it has 8 bits, is better widened piece by piece.
             larger = a if a.size >= b.size else b
             a, b = (x if x is larger and x.dtype.itemsize == 1 and a is not b else x.astype(dtype) for x in (a, b))
-        return narrow_dot(a, b, op.params["dimension_numbers"], precision, op.params.get("out_sharding"))
-    a, b = a.astype(dtype), b.astype(dtype)
-    return rebind(op.eqn, [a, b, *op.operands[2:]], precision=precision, preferred_element_type=total)[0]
+        dot = partial(narrow_dot, a, b, op.params["dimension_numbers"], precision, op.params.get("out_sharding"))
+        if rounded:
+            return dot(scales=scales)
+        y = dot()
+    else:
+        operands = [a.astype(dtype), b.astype(dtype), *op.operands[2:]]
+        y = rebind(op.eqn, operands, precision=precision, preferred_element_type=total)[0]
+    are_scalars = [(scale.shape, scale.dtype) for scale in scales] == [((), y.dtype)] * 2
+    return scaled_product(y, *scales) if are_scalars and total == _FLOAT32 else math.prod(scales, start=y)
 
 
 def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
@@ -116,8 +160,8 @@ def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
     if weights.packed is None or not _factors(weights, kept):
         return op.compute()[0].astype(op.dtype())
     a, b = (activations, weights.held) if side else (weights.held, activations)
-    y = _accumulate(op, jnp.asarray(a), jnp.asarray(b), activations.dtype)
-    return (y * _scale_on_result(weights, kept, y.ndim)).astype(op.dtype())
+    scale = _scale_on_result(weights, kept, len(op.shape()))
+    return _accumulate(op, jnp.asarray(a), jnp.asarray(b), activations.dtype, [scale]).astype(op.dtype())
 
 
 def _held_blocks(x: Value) -> Any:
@@ -176,17 +220,28 @@ def _result_blocks(op: Op, geometry: _Geometry) -> Any:
     return blocks.common(layouts)
 
 
-def _limit(a: Value, b: Value, terms: int) -> Limit | None:
-    """K terms are at most K times the largest; with random signs and peaks of 6 RMS, about sqrt(K) / 8 times."""
+def _sums_rows(op: Op) -> bool:
+    """Whether it sums along the rows of a normalised operand, whose limit is their length."""
+    summed = op.params["dimension_numbers"][0] if op.name == "dot_general" else ()
+    pairs = zip(op.operands, summed, strict=False)
+    return any(normalisation.bounds_rows(x) and tuple(axes) == (len(x.shape) - 1,) for x, axes in pairs)
+
+
+def _limit(a: Value, b: Value, terms: int, by_length: bool) -> Limit | None:
+    """K terms are at most K times the largest; with random signs and peaks of 6 RMS, about sqrt(K) / 8 times.
+
+    Given the length of one operand's rows, sqrt(K) takes the place of K, by Cauchy and Schwarz.
+    """
     if a.limit is None or b.limit is None or _held_blocks(a) or _held_blocks(b):
         return None
-    bound = derive(lambda a, b: a * float(terms) * b, a.limit.bound, b.limit.bound)
-    return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 3, contraction=True)
+    factor, slack = (math.sqrt(terms), 2.0) if by_length else (float(terms), math.log2(max(terms, 1)) / 2 + 3)
+    bound = derive(lambda a, b: a * factor * b, a.limit.bound, b.limit.bound)
+    return Limit.of(bound, a.limit.slack + b.limit.slack + slack, contraction=True)
 
 
 _DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, float32 accumulation"
 RULES = {
-    "dot_general": Rule(lambda op, *_: _contract(op, _dot_geometry(op)), _DESCRIPTION),
+    "dot_general": Rule(_dot, _DESCRIPTION),
     "conv_general_dilated": Rule(lambda op, *_: _contract(op, _conv_geometry(op)), _DESCRIPTION),
     "ragged_dot_general": Rule(lambda op, *_: _contract(op, _ragged_geometry(op)), _DESCRIPTION),
 }

@@ -11,7 +11,7 @@ from jax import lax
 from jax_scalify.extend import Op, Rule, Value, assemble, is_filled, rebind, shards
 
 from .._scales import largest_scale, sum_scale
-from . import layouts
+from . import layouts, transposes
 
 
 def _moved(op: Op, layout: layouts.Layout, keeps_all: bool, on_data: bool = True) -> list[Any]:
@@ -51,6 +51,12 @@ def _like(x: Value, operand: Any) -> Any:
 
 def _rearranging(layout: layouts.Layout) -> Rule:
     return Rule(lambda op, *_: _moved(op, layout, keeps_all=True), "scale-preserving")
+
+
+def _transpose(op: Op, x: Value) -> Any:
+    (result,) = _moved(op, layouts.transpose, keeps_all=True)
+    transposes.note(op, result)
+    return result
 
 
 def _picking(layout: layouts.Layout) -> Rule:
@@ -125,7 +131,7 @@ _JOINING = "concatenate stack dynamic_update_slice scatter scatter-min scatter-m
 RULES = {
     **dict.fromkeys(_IDENTITIES.split(), Rule(_each_unchanged, "unchanged")),
     **dict.fromkeys(("sharding_constraint", "reshard"), Rule(_resharded, "unchanged; moves the narrow data")),
-    "transpose": _rearranging(layouts.transpose),
+    "transpose": Rule(_transpose, "scale-preserving"),
     "reshape": _rearranging(layouts.reshape),
     "squeeze": _rearranging(layouts.squeeze),
     "broadcast_in_dim": _rearranging(layouts.broadcast),
