@@ -13,7 +13,7 @@ import numpy as np
 from jax_scalify import extend, rewrite
 from jax_scalify.fp8._bounds import Provenance
 from jax_scalify.fp8._choice import choose
-from jax_scalify.fp8._graph import Address, Node
+from jax_scalify.fp8._graph import Address, Node, contains
 from jax_scalify.fp8._operands import EMULATED
 from jax_scalify.fp8._operation import Operation
 from jax_scalify.fp8._passes import narrow_product
@@ -22,6 +22,7 @@ from jax_scalify.fp8._program import Program, call_as_program, on_plain_arrays
 from jax_scalify.fp8._propagated import Bound, is_usable
 from jax_scalify.fp8._recipe import Recipe, find_recipe
 from jax_scalify.fp8._selection import Role, role_from_types
+from jax_scalify.fp8._sharing import SharedCasts, sharing_marks
 
 # A rule sees one operation, but the choice needs the whole function. These named scopes carry it to the rule.
 _CONVERT, _KEEP = "scalify_fp8", "scalify_fp8_keep"
@@ -94,7 +95,7 @@ def explain(fun: Callable[..., Any], recipe: Recipe | str = "current") -> Callab
 
 def _rules(recipe: Recipe) -> dict[Any, Callable[..., Any]]:
     """The rules for `rewrite`, for one call."""
-    provenance = Provenance()
+    provenance, shared = Provenance(), SharedCasts(recipe)
 
     def bound(x: jax.Array, is_gradient: bool) -> Bound | None:
         found = provenance.bound(x) if recipe.scaling == "propagated" and not is_gradient else None
@@ -109,13 +110,21 @@ def _rules(recipe: Recipe) -> dict[Any, Callable[..., Any]]:
         else:
             side, dtype = _GRADIENT_SIDES.get(mark), eqn.outvars[0].aval.dtype
             bounds = bound(lhs, side == 0), bound(rhs, side == 1)
-            results = [narrow_product(product_of(eqn), (lhs, rhs), dtype, recipe, gradient_side=side, bounds=bounds)]
+            options: Any = {"gradient_side": side, "bounds": bounds, "shared": shared}
+            results = [narrow_product(product_of(eqn), (lhs, rhs), dtype, recipe, **options)]
         return provenance.noted(eqn, (lhs, rhs), results) if recipe.scaling == "propagated" else results
 
-    return dict.fromkeys(PRIMITIVES, convert) | (provenance.rules() if recipe.scaling == "propagated" else {})
+    others = provenance.rules() if recipe.scaling == "propagated" else {"custom_jvp_call": _unless_it_multiplies}
+    return dict.fromkeys(PRIMITIVES, convert) | others
 
 
-def _marks(operations: dict[Node, Operation]) -> dict[Address, str]:
+def _unless_it_multiplies(*operands: jax.Array) -> Any:
+    """Nothing in a `custom_jvp` rule is converted, so a function without products, such as softmax, stays whole."""
+    call: Any = extend.current_site().eqn
+    return NotImplemented if contains(call, PRIMITIVES) else extend.rebind(call, operands)
+
+
+def _marks(operations: dict[Node, Operation]) -> dict[Address, list[str]]:
     marks: dict[Address, str] = {}
     for node, operation in operations.items():
         # Calls are marked too: a custom derivative rule is traced later, and has only its call's mark.
@@ -127,7 +136,10 @@ def _marks(operations: dict[Node, Operation]) -> dict[Address, str]:
             marks[node.address] = list(_GRADIENT_SIDES)[on_right] if operation.backward else _CONVERT
         elif not role_from_types(node.eqn):
             marks |= dict.fromkeys([*calls, node.address], _KEEP)
-    return marks
+    scopes = {address: [mark] for address, mark in marks.items()}
+    for address, mark in sharing_marks(node for node, operation in operations.items() if operation.converted):
+        scopes[address].append(mark)
+    return scopes
 
 
 def _warn_if_idle(fun: Callable[..., Any], operations: Iterable[Operation]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
 from jax.extend import core
@@ -98,8 +99,8 @@ def reach(
     return found
 
 
-def add_scopes(jaxpr: Any, scopes: dict[Address, str]) -> Any:
-    """A copy of an open or closed jaxpr with the equation at each address inside a named scope."""
+def add_scopes(jaxpr: Any, scopes: dict[Address, list[str]]) -> Any:
+    """A copy of an open or closed jaxpr with the equation at each address inside named scopes."""
     if not scopes:
         return jaxpr
     if not isinstance(jaxpr, core.Jaxpr):
@@ -108,18 +109,18 @@ def add_scopes(jaxpr: Any, scopes: dict[Address, str]) -> Any:
     for index in {address[0] for address in scopes}:
         eqn = eqns[index]
         if (index,) in scopes:
-            name_stack = eqn.source_info.name_stack.extend(scopes[index,])
+            name_stack = reduce(lambda stack, name: stack.extend(name), scopes[index,], eqn.source_info.name_stack)
             eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=name_stack))
         per_body = (_below(scopes, (index, number)) for number, _ in enumerate(core.jaxprs_in_params(eqn.params)))
         eqns[index] = eqn.replace(params={name: _add_to_param(value, per_body) for name, value in eqn.params.items()})
     return jaxpr.replace(eqns=eqns)
 
 
-def _below(scopes: dict[Address, str], body: Address) -> dict[Address, str]:
+def _below(scopes: dict[Address, list[str]], body: Address) -> dict[Address, list[str]]:
     return {address[2:]: scope for address, scope in scopes.items() if address[:2] == body}
 
 
-def _add_to_param(value: Any, per_body: Iterator[dict[Address, str]]) -> Any:
+def _add_to_param(value: Any, per_body: Iterator[dict[Address, list[str]]]) -> Any:
     """Visits the jaxprs of a parameter in the order of `jaxprs_in_params`."""
     is_jaxpr = core.Jaxpr, core.ClosedJaxpr
     if isinstance(value, is_jaxpr):

@@ -136,7 +136,7 @@ def _step(history: History | None, program: Program) -> tuple[Any, History]:
         )
     largest = lax.bitcast_convert_type(past.max(axis=1), jnp.float32)
     known = None if history is None else jnp.where(largest > 0, largest, _UNSEEN_PEAK)
-    scopes = {node.address: f"{_SLOT}{names.index(name)}" for node, name in slots.items()}
+    scopes = {node.address: [f"{_SLOT}{names.index(name)}"] for node, name in slots.items()}
     result, seen = _answered(lambda: program.run(scopes), known, len(names))
     newest = _batch_max(seen)[:, None]
     # An operand that this step did not reach, as in a branch not taken, keeps its history.

@@ -15,7 +15,7 @@ from jax_scalify.fp8._history import remembered_peak
 from jax_scalify.fp8._products import Dot, Product
 from jax_scalify.fp8._propagated import propagated_peak
 from jax_scalify.fp8._recipe import Recipe
-from jax_scalify.fp8._scaling import Quantized, fp8_product, quantize_under
+from jax_scalify.fp8._scaling import Quantized, fp8_product, quantize_under, quantize_whole
 
 Narrow = Quantized | ScaledArray
 
@@ -37,6 +37,8 @@ def narrow(
     Delayed scaling finds its history by its `role` and the array that it stands `beside`. Propagated scaling
     can use a `bound` on its magnitude.
     """
+    if is_shareable(recipe, spec):
+        return _measured(x, spec)
 
     def run(x: jax.Array, beside: Any, bound: Any) -> Narrow:
         values, blocks = extend.unscaled(x), _blocks(spec, recipe, product, side, x.ndim)
@@ -54,6 +56,32 @@ def narrow(
         return quantize_under(values, peak, dtype, saturate=recipe.scaling != "current")
 
     return _once_differentiable(run, x, beside, bound)
+
+
+def is_shareable(recipe: Recipe, spec: Any) -> bool:
+    """Whether an operand in the format `spec` is narrowed from its own values alone, alike for every product."""
+    return recipe.scaling == "current" and recipe.granularity == "tensor" and isinstance(spec, np.dtype)
+
+
+def narrow_for_sharing(x: jax.Array, spec: np.dtype) -> Quantized:
+    """`x` in a shareable format, with no derivative. Each product that saves it must `tie` it to `x` again."""
+    return _measured(lax.stop_gradient(x), spec)
+
+
+@partial(jax.jit, static_argnums=1, inline=True)
+def _measured(x: jax.Array, spec: np.dtype) -> Any:
+    dtype = np.dtype(x.dtype) if is_fp8(x.dtype) else spec
+    return _once_differentiable(lambda x: quantize_whole(extend.unscaled(x), dtype), x)
+
+
+def tie(narrowed: Quantized, x: jax.Array) -> Quantized:
+    """`narrowed`, which now refuses a derivative with respect to `x`. Its data stays the same array."""
+    return narrowed._replace(scale=_tied(narrowed.scale, x))
+
+
+@partial(jax.jit, inline=True)
+def _tied(scale: jax.Array, x: jax.Array) -> Any:
+    return _once_differentiable(lambda scale, x: scale, scale, x)
 
 
 def multiply(product: Product, lhs: Narrow, rhs: Narrow, *, backward: bool) -> jax.Array:

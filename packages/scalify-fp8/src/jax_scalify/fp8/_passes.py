@@ -1,5 +1,6 @@
 """A product with narrow operands in both passes, and narrow residuals between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +12,11 @@ from jax import lax
 
 from jax_scalify import ScaledArray, extend
 from jax_scalify.fp8._formats import is_fp8
-from jax_scalify.fp8._operands import Narrow, is_per_tensor, multiply, narrow
+from jax_scalify.fp8._operands import Narrow, is_per_tensor, multiply, narrow, tie
 from jax_scalify.fp8._products import Dot, Product
 from jax_scalify.fp8._propagated import Bound, with_limit
 from jax_scalify.fp8._recipe import Recipe
-from jax_scalify.fp8._scaling import Quantized
+from jax_scalify.fp8._scaling import Quantized, Stored
 
 Operand = jax.Array | ScaledArray
 
@@ -46,12 +47,19 @@ def narrow_product(
     *,
     gradient_side: int | None = None,
     bounds: tuple[Bound | None, ...] = (None, None),
+    shared: Callable[[int, jax.Array, Any], Quantized | None] | None = None,
 ) -> jax.Array:
-    """`product` of float operands. `gradient_side` is for a product of a backward pass that is already traced."""
-    stored = tuple(map(_stored_fp8, operands))
+    """`product` of float operands. `gradient_side` is for a product of a backward pass that is already traced.
+
+    `shared(side, operand, format)` gives the narrow form of an operand that other products use too, or None.
+    """
+    stored = list(map(_stored_fp8, operands))
     values = _vary_together(*map(values_of, operands))
     slacks = tuple(bound.slack if bound else 0.0 for bound in bounds)
     plan = _Plan(product, recipe, gradient_side, tuple(map(jax.typeof, values)), dtype, slacks)
+    for side, x in enumerate(values):
+        if shared is not None and stored[side] is None:
+            stored[side] = shared(side, x, plan.format(side))
     return _product(plan, values, stored, tuple(bound and bound.value() for bound in bounds))
 
 
@@ -71,7 +79,7 @@ def _stored_fp8(x: Operand) -> Quantized | None:
     data, scale = (x.data, extend.float_scale(x)) if isinstance(x, ScaledArray) else (x, np.float32(1))
     if not is_fp8(data.dtype) or scale.size != 1:
         return None
-    return lax.stop_gradient(Quantized(data, jnp.asarray(scale, jnp.float32).reshape(())))
+    return lax.stop_gradient(Stored(data, jnp.asarray(scale, jnp.float32).reshape(())))
 
 
 def _vary_together(*operands: jax.Array) -> tuple[jax.Array, ...]:
@@ -105,6 +113,8 @@ def _forward(plan: _Plan, operands: Any, stored: Any, bounds: Any) -> tuple[jax.
         # The backward pass sums over other axes, so rows and blocks are cut again, from the unrounded operand.
         if stored[side] is None and not is_per_tensor(plan.recipe, plan.format(side)):
             saved[side] = _narrowed(plan, operands, bounds, side, plan.gradient(1 - side), 1)
+        elif type(stored[side]) is Quantized:
+            saved[side] = tie(stored[side], operands[side])
     return result, saved
 
 

@@ -31,10 +31,10 @@ class Dot:
         summed, batch = ((_axes(left), _axes(right)) for left, right in dimension_numbers)
         return Dot(summed, batch, tuple(map(tuple, shapes)), out_sharding)
 
-    def __call__(self, lhs: jax.Array, rhs: jax.Array, precision: lax.Precision) -> jax.Array:
+    def __call__(self, lhs: jax.Array, rhs: jax.Array, precision: lax.Precision, scales: Any = ()) -> jax.Array:
         """The product in float32, before `finish`."""
         dimensions = self.summed, self.batch
-        return extend.narrow_dot(lhs, rhs, dimensions, precision, self.out_sharding)
+        return extend.narrow_dot(lhs, rhs, dimensions, precision, self.out_sharding, scales=scales)
 
     def finish(self, result: jax.Array) -> jax.Array:
         return result if self.order is None else jnp.transpose(result, self.order)

@@ -40,8 +40,8 @@ class Program:
         source = self.input_behind(node)
         return "" if source is None else self._paths[source]
 
-    def run(self, scopes: dict[Address, str]) -> Any:
-        """Make the call, with the equation at each address inside a named scope."""
+    def run(self, scopes: dict[Address, list[str]]) -> Any:
+        """Make the call, with the equation at each address inside named scopes."""
         traced = self._traced
         return traced.results(extend.walk(add_scopes(traced.jaxpr, scopes), [], extend.rebind, traced.consts))
 

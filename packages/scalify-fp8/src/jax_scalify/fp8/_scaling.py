@@ -1,7 +1,7 @@
 """The per-tensor path: one power-of-two scale for each operand, and an FP8 dot. Rows take it too."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,21 @@ from jax import lax
 from jax_scalify import extend
 from jax_scalify.fp8._products import Dot, Product
 
-_SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
-
 
 class Quantized(NamedTuple):
     """FP8 `data` times a float32 `scale` that broadcasts against it. To `scalify` it is two plain arrays."""
 
     data: jax.Array
     scale: jax.Array
+
+
+class Stored(Quantized):
+    """An operand that arrived in FP8. Unlike one that is rounded here, it may lie outside float32's range."""
+
+
+def quantize_whole(x: jax.Array, dtype: np.dtype) -> Quantized:
+    """Quantize a plain array with one measured scale."""
+    return Quantized(*jax.tree.leaves(extend.fill(x, dtype, x.dtype)))
 
 
 def quantize_under(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) -> Quantized:
@@ -40,15 +47,10 @@ def _quantize(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) ->
 def fp8_product(product: Product, lhs: Quantized, rhs: Quantized, precision: lax.Precision) -> jax.Array:
     """A direct FP8 dot with a wide result, then the scales: the pattern for which XLA picks the GPU's FP8 GEMM."""
     with extend.unobserved():
-        result = product(lhs.data, rhs.data, precision)
-        result = _apply_scales(result, product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1))
+        if isinstance(product, Dot) and not any(x.scale.ndim or isinstance(x, Stored) for x in (lhs, rhs)):
+            result = product(lhs.data, rhs.data, precision, scales=(lhs.scale, rhs.scale))
+        else:
+            scales = product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1)
+            result = extend.scaled_product(product(lhs.data, rhs.data, precision), *scales)
     name = "dot_general" if isinstance(product, Dot) else "conv_general_dilated"
     return extend.note_result(name, result, lhs.data, rhs.data)
-
-
-def _apply_scales(product: jax.Array, first: Any, second: Any) -> jax.Array:
-    """`product * first * second`, right also where `first * second` is outside float32's range."""
-    both = first * second
-    fits = (both >= _SMALLEST_SCALE) & jnp.isfinite(both)
-    # Where it does not fit, the two scales lie on the same side of 1, so one after the other is safe.
-    return product * jnp.where(fits, both, first) * jnp.where(fits, 1, second)
