@@ -26,8 +26,12 @@ CACHE_LENGTH = 128
 
 def matvec(size: Size, rounds: int) -> Iterator[Row]:
     weights, vector = (jax.random.normal(jax.random.key(0), shape) for shape in [(4096, 4096), (4096,)])
-    narrow = jsa.quantize(weights, jnp.float8_e4m3fn)
-    for label, fn in [("weights @ vector", lambda w, v: w @ v), ("vector @ weights", lambda w, v: v @ w)]:
+    for label, fn, block_shape in [
+        ("weights @ vector", lambda w, v: w @ v, None),
+        ("vector @ weights", lambda w, v: v @ w, None),
+        ("vector @ weights in blocks of 128 x 128", lambda w, v: v @ w, (128, 128)),
+    ]:
+        narrow = jsa.quantize(weights, jnp.float8_e4m3fn, block_shape=block_shape)
         fp32, fp8 = jax.jit(fn), jax.jit(jsa.scalify(fn)).lower(narrow, vector).compile()
         times = interleave({"fp32": partial(fp32, weights, vector), "fp8": partial(fp8, narrow, vector)}, 5 * rounds)
         yield Row(f"4096 x 4096 FP8 {label} / FP32", ratio(times["fp8"], times["fp32"]), "2.0")

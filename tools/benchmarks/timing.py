@@ -1,5 +1,6 @@
 """Interleaved timing. Each round runs every contender once, so that a noisy machine slows them alike."""
 
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,11 +20,14 @@ class Row:
 
 
 def interleave(runs: dict[Any, Callable[[], Any]], rounds: int, warm_up: int = 1) -> dict[Any, np.ndarray]:
-    """The seconds that each contender took in each round. The order turns from round to round."""
-    names = list(runs)
+    """The seconds that each contender took in each round.
+
+    Each round has a new order, because a run pays for the memory that the one before it frees.
+    """
+    names, shuffler = list(runs), random.Random(0)
     seconds: dict[Any, list[float]] = {name: [] for name in names}
     for turn in range(-warm_up, rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in shuffler.sample(names, len(names)):
             start = time.perf_counter()
             jax.block_until_ready(runs[name]())
             if turn >= 0:

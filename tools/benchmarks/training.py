@@ -61,18 +61,23 @@ def measurements(size: Size, rounds: int) -> Iterator[Row]:
     def added(name: str, counts: Any) -> int:
         return sum(map(counts, _maxima(deep[name]))) - sum(map(counts, _maxima(shallow[name])))
 
-    for label, counts, target in [("Tensors", lambda rank: rank > 1, "12"), ("Vectors", lambda rank: rank <= 1, "")]:
+    for label, counts, target in [("Tensors", _is_tensor, "12"), ("Vectors", lambda shape: not _is_tensor(shape), "")]:
         count = added("scalify FP16", counts) - added("FP32", counts)
         yield Row(f"{label} measured per layer under scalify in FP16", str(count), target)
 
 
-def _maxima(contender: Contender) -> list[int]:
-    """The rank of each array that the step takes a maximum of."""
+def _is_tensor(shape: tuple[int, ...]) -> bool:
+    """Whether it is more than a vector, or than one number for each token."""
+    return len(shape) > 1 and shape[-1] > 1
 
-    def within(jaxpr: Any) -> Iterator[int]:
+
+def _maxima(contender: Contender) -> list[tuple[int, ...]]:
+    """The shape of each array that the step takes a maximum of."""
+
+    def within(jaxpr: Any) -> Iterator[tuple[int, ...]]:
         for eqn in jaxpr.eqns:
             if eqn.primitive.name == "reduce_max":
-                yield eqn.invars[0].aval.ndim
+                yield eqn.invars[0].aval.shape
             for inner in jaxprs_in_params(eqn.params):
                 yield from within(inner)
 
