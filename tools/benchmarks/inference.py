@@ -73,19 +73,22 @@ def _high_water() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def _all_fp8(name: str, x: jax.Array) -> Any:
+    return jsa.quantize(x, jnp.float8_e4m3fn if x.ndim == 2 else jnp.float16)
+
+
 def decoding(size: Size, rounds: int) -> Iterator[Row]:
     import gpt2_weights
 
     folder = gpt2_weights.fetch()
+    stores = {"FP32": gpt2_weights.fp32, "FP8 weights": _all_fp8, "FP8 but for FP16 embeddings": gpt2_weights.fp8}
     with tempfile.TemporaryDirectory() as scratch:
-        files = {
-            store: Path(scratch, f"{store.__name__}.safetensors") for store in (gpt2_weights.fp32, gpt2_weights.fp8)
-        }
-        peaks = []
-        for store, path in files.items():
-            jsa.nn.save(path, gpt2_weights.read_params(folder, store))
+        files, peaks = {name: Path(scratch, f"{i}.safetensors") for i, name in enumerate(stores)}, {}
+        for name, path in files.items():
+            jsa.nn.save(path, gpt2_weights.read_params(folder, stores[name]))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                peaks.append(pool.submit(_peak_memory, folder, path).result())
-        times = interleave({store.__name__: _decoder(folder, path) for store, path in files.items()}, 3 * rounds)
-    yield Row("GPT-2 decoding, FP8 weights / FP32: time per token", ratio(times["fp8"], times["fp32"]), "1.5")
-    yield Row("GPT-2 decoding, FP8 weights / FP32: peak memory", f"{peaks[1] / peaks[0]:.2f}", "0.5")
+                peaks[name] = pool.submit(_peak_memory, folder, path).result()
+        times = interleave({name: _decoder(folder, path) for name, path in files.items()}, 3 * rounds)
+    for name in list(stores)[1:]:
+        yield Row(f"GPT-2 decoding, {name} / FP32: time per token", ratio(times[name], times["FP32"]), "1.5")
+        yield Row(f"GPT-2 decoding, {name} / FP32: peak memory", f"{peaks[name] / peaks['FP32']:.2f}", "0.5")

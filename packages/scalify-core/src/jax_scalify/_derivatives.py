@@ -44,7 +44,7 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
     @jax.custom_jvp
     def call(outs: list, args: tuple, sources: list) -> tuple[list, list]:
         # Only the tangent of a source is ever read.
-        return outs, [jnp.zeros_like(y._data, wide_dtype(y.dtype)) if is_scaled(y) else None for y in outs]
+        return outs, [jax.lax.full_like(y._data, 0, wide_dtype(y.dtype)) if is_scaled(y) else None for y in outs]
 
     @partial(call.defjvp, symbolic_zeros=True)
     def call_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:

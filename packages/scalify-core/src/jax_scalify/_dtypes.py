@@ -1,5 +1,6 @@
 """Questions about dtypes that the whole library asks."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ FLOAT32 = np.dtype(np.float32)
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
 
+@functools.cache
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 

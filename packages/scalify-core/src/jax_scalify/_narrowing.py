@@ -128,7 +128,7 @@ def move_scale(x: ScaledArray, move: Callable[[jax.Array], jax.Array]) -> Any:
 @unobserved()
 def decode(x: ScaledArray) -> jax.Array:
     """The values of `x`, in at least float32."""
-    return apply_factors(jnp.asarray(x._data).astype(wide_dtype(x.dtype)), scale_factors(x), x.block_shape)
+    return apply_factors(lax.convert_element_type(x._data, wide_dtype(x.dtype)), scale_factors(x), x.block_shape)
 
 
 def scale_factors(x: ScaledArray) -> list[jax.Array]:

@@ -169,7 +169,7 @@ class Value:
     def _round(self, dtype: np.dtype) -> ScaledArray:
         x = self.wide()
         if has_full_range(dtype):
-            return assemble(x.astype(dtype), jnp.ones((), FLOAT32), self.dtype)
+            return assemble(x.astype(dtype), jax.lax.full((), 1, FLOAT32), self.dtype)
         if self.blocks is not None:
             return fill(x, dtype, self.dtype, self.blocks)
         scale = scale_for(self.bound().bound(), dtype)

@@ -2,7 +2,9 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,29 +63,29 @@ def _origin(x: Value, shifted: bool = True) -> tuple[_Sums, Any]:
     return _sums[x], None
 
 
-def length_of(x: Value) -> Any:
+def length_of(x: Value) -> Callable[[], jax.Array] | None:
     """A function for the Euclidean length of each row of `x`, or a little more, in an array of its rank; or None."""
     if x not in _shifts and x not in _sums:
         return None
     sums, shift = _origin(x)
-    total, squares, centre, count, entries = sums.total, sums.squares, sums.centre, x.shape[-1], x.wide()
-    needs_total = centre is None and shift is not None
-    if squares is None or sums.trace != get_opaque_trace_state() or (needs_total and total is None):
+    needs_total = sums.centre is None and shift is not None
+    if sums.squares is None or sums.trace != get_opaque_trace_state() or (needs_total and sums.total is None):
         return None
+    return partial(_length, x.wide(), sums.squares, sums.total if needs_total else None, wide(sums.centre), wide(shift))
 
-    def length() -> jax.Array:
-        known = squares[..., None]
-        error: Any = count * _UNDERFLOW
-        moved: Any = 0.0
-        if needs_total:
-            error += known * _CANCELLATION
-            known = jnp.maximum(known - wide(shift) * (2 * total[..., None] - count * wide(shift)), 0)  # type: ignore[index]
-        elif centre is not shift:
-            moved = math.sqrt(count) * jnp.abs(wide(centre) - (0 if shift is None else wide(shift)))
-        most = jnp.sqrt(known + error) + moved
-        # A sum that is out of range, or that has cancelled, may leave `most` far too large, and the data no bits.
-        # A few entries tell more. If they mislead, the result overflows, and does not pass for right.
-        sampled = jnp.abs(entries[..., :_SAMPLE]).sum(-1, keepdims=True) * (math.sqrt(count) * _SAMPLE_MARGIN)
-        return jnp.where((known >= error) & (most < jnp.inf), most, jnp.fmin(most, sampled))
 
-    return length
+@partial(jax.jit, inline=True)
+def _length(x: jax.Array, squares: jax.Array, total: jax.Array | None, centre: Any, shift: Any) -> jax.Array:
+    """`x` is an array less `shift`. `squares` are those of that array less `centre`, and `total` is its own."""
+    count, known = x.shape[-1], squares[..., None]
+    error: Any = count * _UNDERFLOW
+    if total is not None:
+        error += known * _CANCELLATION
+        known = jnp.maximum(known - shift * (2 * total[..., None] - count * shift), 0)
+    most = jnp.sqrt(known + error)
+    if centre is not None:
+        most += math.sqrt(count) * jnp.abs(centre if shift is None else centre - shift)
+    # A sum that is out of range, or that has cancelled, may leave `most` far too large, and the data no bits.
+    # A few entries tell more. If they mislead, the result overflows, and does not pass for right.
+    sampled = jnp.abs(x[..., :_SAMPLE]).sum(-1, keepdims=True) * (math.sqrt(count) * _SAMPLE_MARGIN)
+    return jnp.where((known >= error) & (most < jnp.inf), most, jnp.fmin(most, sampled))
