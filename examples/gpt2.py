@@ -1,4 +1,4 @@
-"""Run the pretrained GPT-2 in four precisions, and compare perplexity, weight bytes and generated text.
+"""Run the pretrained GPT-2 in several precisions, and compare perplexity, weight bytes and generated text.
 
 It needs the `hub` extra of scalify-nn, and downloads 550 MB once.
 """
@@ -33,6 +33,7 @@ PRECISIONS = {
     "fp32": Precision("FP32", weights.fp32, lambda f: f),
     "fp16": Precision("Scaled FP16", weights.fp16, jsa.scalify),
     "fp8-weights": Precision("FP8 weights", weights.fp8, jsa.scalify),
+    "fp8-embeddings": Precision("FP8 weights and embeddings", weights.all_fp8, jsa.scalify),
     "fp8": Precision("FP8 weights and activations", weights.fp8, lambda f: jsa.scalify(jsa.fp8.autocast(f))),
 }
 
@@ -76,7 +77,7 @@ def compare(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=weights.MODEL, help="a name on Hugging Face, or a folder")
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["fp32", "fp16", "fp8-weights", "fp8"])
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to measure perplexity on")
     parser.add_argument("--tokens", type=int, default=2048, metavar="N", help="of that text (default: %(default)s)")
     parser.add_argument("--prompt", default="The best way to learn a new language is")

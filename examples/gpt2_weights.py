@@ -60,6 +60,11 @@ def fp8(name: str, x: jax.Array) -> Any:
     return jsa.quantize(x, jnp.float8_e4m3fn if name.startswith("h.") and x.ndim == 2 else jnp.float16)
 
 
+def all_fp8(name: str, x: jax.Array) -> Any:
+    """E4M3 for the embeddings too."""
+    return jsa.quantize(x, jnp.float8_e4m3fn if x.ndim == 2 else jnp.float16)
+
+
 def read_params(folder: Path, store: Callable[[str, jax.Array], Any] = fp32) -> Params:
     """The weights, each passed through `store` as it is read, so that the FP32 model is never held whole."""
     params = {}

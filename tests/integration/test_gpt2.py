@@ -88,6 +88,11 @@ def test_the_command_agrees_with_numpy_in_every_precision(gpt2, tiny, capsys):
     assert sizes == (4 * count, 2 * count + scales, *[2 * count - matrices + scales] * 2)
 
 
+def test_the_embeddings_can_be_fp8_too(gpt2, tiny):
+    params = gpt2.weights.read_params(tiny[0], gpt2.PRECISIONS["fp8-embeddings"].store)
+    assert {(x.ndim, x.data.dtype.name) for x in params.values()} == {(2, "float8_e4m3fn"), (1, "float16")}
+
+
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-5), ("fp8", 0.15)])
 def test_the_cache_gives_the_logits_of_the_whole_sequence(gpt2, tiny, name, tolerance):
     folder, params = tiny

@@ -73,15 +73,15 @@ def _high_water() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _all_fp8(name: str, x: jax.Array) -> Any:
-    return jsa.quantize(x, jnp.float8_e4m3fn if x.ndim == 2 else jnp.float16)
-
-
 def decoding(size: Size, rounds: int) -> Iterator[Row]:
     import gpt2_weights
 
     folder = gpt2_weights.fetch()
-    stores = {"FP32": gpt2_weights.fp32, "FP8 weights": _all_fp8, "FP8 but for FP16 embeddings": gpt2_weights.fp8}
+    stores = {
+        "FP32": gpt2_weights.fp32,
+        "FP8 weights and embeddings": gpt2_weights.all_fp8,
+        "FP8 weights, FP16 embeddings": gpt2_weights.fp8,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         files, peaks = {name: Path(scratch, f"{i}.safetensors") for i, name in enumerate(stores)}, {}
         for name, path in files.items():
