@@ -1,5 +1,7 @@
 """A normalisation's result is narrowed under a limit from its own statistics, and stays right."""
 
+import gc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -85,4 +87,24 @@ def test_sums_taken_in_a_branch_stay_there():
         return (x / jnp.sqrt(total[:, None])) @ w
 
     args = half((X, WEIGHTS[2]))
+    with jax.checking_leaks():
+        assert error(jax.jit(jsa.scalify(fn))(*args), fn(*jsa.asarray(args))) < 2e-3
+
+
+def test_a_mask_over_the_columns_gives_no_limit():
+    def fn(x, w):
+        x = x.at[:, 0].set(1e15)
+        return (x / jnp.sqrt((x**2).sum(-1, keepdims=True)) * (np.arange(WIDTH) > 0)) @ w
+
+    args = half((X, WEIGHTS[2]))
     assert error(jax.jit(jsa.scalify(fn))(*args), fn(*jsa.asarray(args))) < 2e-3
+
+
+def test_no_array_outlives_a_call():
+    args, fn = half((X, *WEIGHTS)), jsa.scalify(model(NORMS["var"]))
+    counts = []
+    for _ in range(2):
+        fn(*args)
+        gc.collect()
+        counts.append(len(jax.live_arrays()))
+    assert counts[1] <= counts[0]

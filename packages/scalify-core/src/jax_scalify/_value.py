@@ -116,6 +116,11 @@ class Value:
         return self.storage.itemsize < 4 and is_float(self.dtype)
 
     @property
+    def is_local(self) -> bool:
+        """Whether it was computed in the trace that is running, and not outside a loop or branch that reads it."""
+        return self._trace is current_trace()
+
+    @property
     def held(self) -> jax.Array:
         """The array that holds it: the data of `packed`, or else `unrounded`."""
         return self.unrounded if self.packed is None else self.packed._data  # type: ignore[return-value]

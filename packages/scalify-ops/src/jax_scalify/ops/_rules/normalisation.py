@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_scalify.extend import Lazy, Limit, Op, Rule, Value, derive, peak, wide
 
@@ -73,7 +72,8 @@ def _limit(op: Op, y: Value) -> Limit | None:
 
 
 def _is_per_column(x: Any, shape: tuple[int, ...]) -> bool:
-    return getattr(x, "shape", None) == (*(1 for _ in shape[:-1]), shape[-1])
+    """Whether `x` can be a gain or a bias. A plain array may be a mask, which can leave a limit far off."""
+    return isinstance(x, Value) and x.shape == (*(1 for _ in shape[:-1]), shape[-1])
 
 
 def _combined(name: str, x: Value, other: Any) -> Limit | None:
@@ -89,16 +89,12 @@ def _combined(name: str, x: Value, other: Any) -> Limit | None:
     return limit if gain is None else _gained(limit, gain)
 
 
-def _gained(limit: Any, gain: Any) -> Limit | None:
-    other = _vector_limit(gain)
+def _gained(limit: Any, gain: Value) -> Limit | None:
+    other = gain.bound()
     return Limit.of(derive(operator.mul, limit.bound, other.bound), limit.slack + other.slack)
 
 
-def _biased(limit: Any, bias: Any) -> Limit | None:
-    other, root = _vector_limit(bias), math.sqrt(bias.shape[-1])
+def _biased(limit: Any, bias: Value) -> Limit | None:
+    other, root = bias.bound(), math.sqrt(bias.shape[-1])
     bound = derive(lambda length, shift: length + shift * root, limit.bound, other.bound)
     return Limit.of(bound, max(limit.slack, math.log2(root) + other.slack - 1))
-
-
-def _vector_limit(x: Any) -> Limit:
-    return x.bound() if isinstance(x, Value) else Limit(Lazy(lambda: peak(jnp.asarray(x))), 0.0)

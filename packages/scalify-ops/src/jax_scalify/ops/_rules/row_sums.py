@@ -3,13 +3,12 @@
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
 from jax_scalify.extend import Op, Value, wide
 
@@ -21,9 +20,8 @@ _SAMPLE_MARGIN = 2.0**3
 
 @dataclass
 class _Sums:
-    """Sums along the rows of one array. They can be used only in the `trace` that took them."""
+    """Sums along the rows of one array."""
 
-    trace: Any = field(default_factory=get_opaque_trace_state)
     total: jax.Array | None = None
     squares: jax.Array | None = None
     """Of the entries less `centre`, if that is given."""
@@ -44,13 +42,15 @@ def is_per_row(x: Any, shape: tuple[int, ...]) -> bool:
 def note(op: Op, y: Value) -> None:
     """Learn from an operation whose first operand is tracked."""
     x = op.operands[0]
+    if not x.is_local:  # it would keep the sums beyond the trace that took them
+        return
     if op.name == "reduce_sum" and tuple(op.params["axes"]) == (len(x.shape) - 1,):
         _origin(x, shifted=False)[0].total = y.wide()
-        if x in _squares and _squares[x][0].trace == get_opaque_trace_state():
+        if x in _squares:
             sums, centre = _squares[x]
             sums.squares, sums.centre = y.wide(), centre
     elif op.name == "sub" and is_per_row(op.operands[1], x.shape):
-        _shifts[y] = _origin(x, shifted=False)[0], None if op.constant(op.operands[1]) == 0 else op.operands[1]
+        _shifts[y] = _origin(x, shifted=False)[0], None if op.constant(op.operands[1]) == 0 else wide(op.operands[1])
     elif op.name == "square" or op.params.get("y") == 2 or (op.name == "mul" and op.operands[1] is x):
         _squares[y] = _origin(x)
 
@@ -58,9 +58,7 @@ def note(op: Op, y: Value) -> None:
 def _origin(x: Value, shifted: bool = True) -> tuple[_Sums, Any]:
     if shifted and x in _shifts:
         return _shifts[x]
-    if x not in _sums or _sums[x].trace != get_opaque_trace_state():
-        _sums[x] = _Sums()
-    return _sums[x], None
+    return _sums.setdefault(x, _Sums()), None
 
 
 def length_of(x: Value) -> Callable[[], jax.Array] | None:
@@ -69,9 +67,9 @@ def length_of(x: Value) -> Callable[[], jax.Array] | None:
         return None
     sums, shift = _origin(x)
     needs_total = sums.centre is None and shift is not None
-    if sums.squares is None or sums.trace != get_opaque_trace_state() or (needs_total and sums.total is None):
+    if sums.squares is None or (needs_total and sums.total is None):
         return None
-    return partial(_length, x.wide(), sums.squares, sums.total if needs_total else None, wide(sums.centre), wide(shift))
+    return partial(_length, x.wide(), sums.squares, sums.total if needs_total else None, sums.centre, shift)
 
 
 @partial(jax.jit, inline=True)
