@@ -31,7 +31,7 @@ def is_float_array(x: Any) -> bool:
     return is_array(x) and is_float(x.dtype)
 
 
-def has_full_range(dtype: DTypeLike) -> bool:
+def has_full_range(dtype: Any) -> bool:
     """Whether `dtype` has at least float32's exponent range, as bfloat16 and E8M0 do."""
     return is_float(dtype) and jnp.finfo(dtype).maxexp >= 128
 
