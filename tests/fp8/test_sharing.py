@@ -30,7 +30,7 @@ def test_the_input_is_saved_once():
     assert narrow.count(X.shape) == 1
 
 
-@pytest.mark.parametrize("fn", [projections, in_a_scan])
+@pytest.mark.parametrize("fn", [projections, pytest.param(in_a_scan, marks=pytest.mark.slow)])
 def test_the_values_are_those_of_separate_casts(fn):
     def separate(a, b):
         return fp8.dot_general(a, b, (((1,), (0,)), ((), ())))

@@ -25,6 +25,7 @@ def temporaries(fn, *args):
     return jax.jit(jsa.scalify(fn)).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", FORMATS.values(), ids=FORMATS)
 def test_the_values_are_right(store):
     # The last tile is partial, and so is the last block.
