@@ -102,7 +102,7 @@ def spread(scale: jax.Array, blocks: Blocks, shape: Shape) -> jax.Array:
 def block_max(x: jax.Array, blocks: Blocks) -> jax.Array:
     """The maximum of non-negative `x` over each block."""
     if blocks is None:
-        return jnp.max(x) if x.size else jnp.zeros((), x.dtype)
+        return jax.lax.reduce_max(x, range(x.ndim)) if x.size else jnp.zeros((), x.dtype)
     counts = grid(blocks, x.shape)
     if not x.size:
         return jnp.zeros(counts, x.dtype)

@@ -109,16 +109,8 @@ class Op:
         # A function that asks for a narrow dtype gets it, whatever it was computed from.
         storage = aval.dtype if is_narrow(aval.dtype) and self.storage.itemsize >= 4 else self.storage
         limit = limit if blocks is None and math.prod(aval.shape) else None
-        return Value(
-            aval.dtype,
-            storage,
-            None,
-            y if isinstance(y, jax.Array) else jnp.asarray(y),
-            blocks,
-            expected,
-            limit,
-            masked,
-        )
+        y = y if isinstance(y, jax.Array) else jnp.asarray(y)
+        return Value(aval.dtype, storage, None, y, blocks, expected, limit, masked)
 
     def results(self, ys: Sequence[Any], **facts: Any) -> list[Any]:
         """`result` for each of the results."""

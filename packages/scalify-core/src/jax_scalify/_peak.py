@@ -35,7 +35,7 @@ def general_peak(x: jax.Array, blocks: Blocks = None) -> jax.Array:
     note_measurement(x)
     magnitude = lax.abs(lax.convert_element_type(x, FLOAT32))
     finite = lax.select(lax.le(magnitude, FLOAT32_MAX), magnitude, lax.full_like(magnitude, 0))
-    return lax.reduce_max(finite, range(x.ndim)) if blocks is None and x.size else _blocks.block_max(finite, blocks)
+    return _blocks.block_max(finite, blocks)
 
 
 def has_cpu_form(x: jax.Array) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from ._dtypes import BFLOAT16
-from ._uses import Use
+from ._uses import Use, elementwise_use
 from ._value import Value
 from ._walk import current_site
 
@@ -44,6 +44,6 @@ def read_residuals(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         # A checkpoint computes everything again from its inputs, which therefore need FP16's precision.
         if name == "remat2":
             return x.stored()
-        return saved(x, ["divisor" if (name, position) == ("div", 1) else "factor"])
+        return saved(x, [elementwise_use(name, position)])
 
     return [read(position, x) for position, x in enumerate(operands)]

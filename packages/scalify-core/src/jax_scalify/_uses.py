@@ -36,6 +36,11 @@ def uses(frames: Sequence[Frame], var: Any) -> set[Use]:
     return found
 
 
+def elementwise_use(name: str, position: int) -> Use:
+    """How a primitive of the backward pass that is no matmul reads its operand at `position`."""
+    return "divisor" if (name, position) == ("div", 1) else "factor"
+
+
 def _hands_on(caller: JaxprEqn, jaxpr: Any, index: int) -> bool:
     """Whether an output of `jaxpr` becomes the result of `caller` at the same index, and nothing else."""
     name = caller.primitive.name
@@ -60,7 +65,7 @@ def _in_backward(eqn: JaxprEqn, position: int) -> Iterator[Use]:
     elif len(bodies) == 1 and len(bodies[0].invars) == len(eqn.invars):
         yield from _within(bodies[0], bodies[0].invars[position])
     else:
-        yield "divisor" if (name, position) == ("div", 1) else "factor"
+        yield elementwise_use(name, position)
 
 
 def _within(jaxpr: Any, var: Var) -> Iterator[Use]:
