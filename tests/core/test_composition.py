@@ -1,9 +1,11 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.jet import jet
-from support import equations, error, half, named, normal, seen_as_half, value
+from support import error, half, named, normal, seen_as_half, value
 
 import jax_scalify as jsa
 
@@ -132,7 +134,8 @@ def test_work_on_plain_inputs_is_left_as_it_is():
 
 def test_names_and_source_lines_survive():
     fn = jsa.scalify(jax.named_call(loss, name="my_layer"))
-    (dot,) = [eqn for eqn in equations(fn, half(W), X) if eqn.primitive.name == "dot_general"]
+    (dot,) = named("scalify_by_device", fn, half(W), X)
+    assert re.search("my_layer.*dot_general", jax.jit(fn).lower(half(W), X).as_text(debug_info=True))
     assert "my_layer" in str(dot.source_info.name_stack)
     assert f"{__file__}:{loss.__code__.co_firstlineno + 1}:" in jax.extend.source_info_util.summarize(dot.source_info)
 

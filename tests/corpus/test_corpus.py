@@ -1,6 +1,7 @@
 """Every case of the corpus, in each of its forms, against plain JAX in float64."""
 
 import warnings
+from dataclasses import replace
 
 import jax
 import pytest
@@ -9,7 +10,7 @@ from corpus.compare import TOLERANCE, leaf_error, oracle, scaled_input, value
 
 import jax_scalify as jsa
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("each_rounding")]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}/{case.name}")
@@ -17,7 +18,7 @@ def test_case(case):
     # A trace at float16 rounds the literals of these cases to 0 or inf before any interpreter sees them.
     forms = [form for form in TOLERANCE if not (form == "float16" and case.name.startswith("literal_"))]
     inputs = {form: [scaled_input(x, form) for x in case.inputs] for form in forms}
-    with warnings.catch_warnings(), jsa.ScalifyConfig(on_missing_rule="raise"):
+    with warnings.catch_warnings(), replace(jsa.extend.current_config(), on_missing_rule="raise"):
         warnings.simplefilter("ignore", RuntimeWarning)
         results = jax.jit(lambda inputs: {form: jsa.scalify(case.fn)(*inputs[form]) for form in forms})(inputs)
     want = oracle(case)

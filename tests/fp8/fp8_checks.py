@@ -40,8 +40,8 @@ class Dot(NamedTuple):
     highest: bool
 
 
-FORWARD = Dot("f8E4M3FN", "f8E4M3FN", "f32", False)
-BACKWARD = Dot("f8E5M2", "f8E4M3FN", "f32", True)
+FORWARD = Dot("f8E4M3FN", "f8E4M3FN", "bf16", False)
+BACKWARD = Dot("f8E5M2", "f8E4M3FN", "bf16", True)
 WIDE = Dot("f32", "f32", "f32", False)
 
 

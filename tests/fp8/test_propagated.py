@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from fp8.fp8_checks import error, normal
 from jax.interpreters import partial_eval
 
@@ -99,11 +100,23 @@ def changed(index, value):
         (changed(2, MLP[2].at[0].set(-1e6)), X),
         (changed(0, MLP[0].at[0].set(1e6)), X.at[..., 0].set(0)),
         (MLP, (X * 2.0**-20).at[1, 3].set(0).at[1, 3, 5].set(1e-3)),
+        (MLP, (X * 2.0**-40).at[1, 4].set(X[1, 4])),
     ],
-    ids=["plain", "huge", "under epsilon", "small gain", "huge weights", "dead unit", "idle gain", "one spike"],
+    ids=["plain", "huge", "under epsilon", "small gain", "huge weights", "dead unit", "idle gain", "one spike", "one row"],
 )
 def test_badly_scaled_inputs(run, params, x):
     assert error(run(params, x), with_gradient(params, x, mlp)) < 0.09
+
+
+def test_the_program_has_no_branch(run):
+    assert "stablehlo.case" not in run.lower(MLP, X).as_text()
+
+
+def test_flax_s_normalisations_spare_a_measurement():
+    for norm in (linen.RMSNorm(), linen.LayerNorm()):
+        model = autocast(lambda params, w, x, norm=norm: norm.apply(params, x) @ w, "propagated")
+        args = jsa.quantize((norm.init(jax.random.key(0), X), MLP[1], X), jnp.float16)
+        assert measurements(model, *args) == {X.shape[:2]: 1}
 
 
 def test_an_infinity_shows_and_spoils_only_its_row(run):

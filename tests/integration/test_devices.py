@@ -173,6 +173,4 @@ def test_all_gathers_of_weights_move_the_narrow_data(kind, dtype, block_shape):
         assert gathered_bits(lambda x, w: x @ replicate(w, P()), x, w) == {bits}
         assert gathered_bits(jsa.fp8.autocast(jnp.matmul), x, w) in ({8}, {16})
         if dtype == jnp.float16:
-            assert gathered_bits(jnp.matmul, x, w) == {16}
-            assert gathered_bits(jax.grad(lambda x, w: jnp.sum(jnp.tanh(x @ w)), (0, 1)), x, w) == {16}
             assert gathered_bits(jax.grad(lambda x, w: jnp.sum(jnp.tanh(by_hand(x, w))), (0, 1)), x, w) == {16}

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -75,13 +76,14 @@ def matmul_types(precision):
     return count("main")
 
 
+@pytest.mark.usefixtures("each_rounding")
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.002), ("fp8", 0.02)])
 def test_the_step_follows_fp32_and_compiles_once(precision, tolerance):
     def layout(state):
         return jax.tree.structure(state), [jax.typeof(leaf) for leaf in jax.tree.leaves(state)]
 
     step, before = training_step(precision), initial_state(precision)
-    with jsa.ScalifyConfig(on_missing_rule="raise"):
+    with replace(jsa.extend.current_config(), on_missing_rule="raise"):
         state, _ = train(step, before, 1)
         with jax.no_tracing():
             state, losses = train(step, before, 30)
@@ -92,20 +94,20 @@ def test_the_step_follows_fp32_and_compiles_once(precision, tolerance):
     np.testing.assert_allclose(losses, expected, rtol=tolerance)
 
 
-def test_on_cuda_every_matmul_of_the_fp16_step_has_fp16_operands():
+def test_on_cuda_every_matmul_of_the_fp16_step_reads_and_writes_16_bits():
     matmuls = 3 * (DENSE_LAYERS + NEXT_TO_SOFTMAX)
     assert matmul_types("fp32") == {("f32", "f32", "f32"): matmuls}
-    assert matmul_types("fp16") == {("f16", "f16", "f32"): matmuls}
+    assert matmul_types("fp16") == {("bf16", "bf16", "bf16"): matmuls}
 
 
-def test_on_cuda_dense_layers_are_fp8_in_both_passes_and_the_rest_fp16():
+def test_on_cuda_dense_layers_are_fp8_in_both_passes_and_the_rest_bfloat16():
     found = Counter()
     for (*operands, result), count in matmul_types("fp8").items():
         found[*sorted(operands), result] += count
     assert found == {
-        ("f8E4M3FN", "f8E4M3FN", "f32"): DENSE_LAYERS,
-        ("f8E4M3FN", "f8E5M2", "f32"): 2 * DENSE_LAYERS,
-        ("f16", "f16", "f32"): 3 * NEXT_TO_SOFTMAX,
+        ("f8E4M3FN", "f8E4M3FN", "bf16"): DENSE_LAYERS,
+        ("f8E4M3FN", "f8E5M2", "bf16"): 2 * DENSE_LAYERS,
+        ("bf16", "bf16", "bf16"): 3 * NEXT_TO_SOFTMAX,
     }
 
 
@@ -116,8 +118,10 @@ def evaluation(precision):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss_factor", [1, 2**-12], ids=["1", "2^-12"])
-def test_held_out_loss_over_three_seeds_is_close_to_fp32(loss_factor):
+@pytest.mark.parametrize(
+    ("loss_factor", "gpu_rounding"), [(1, False), (2**-12, False), (1, True)], ids=["1", "2^-12", "as on a GPU"]
+)
+def test_held_out_loss_over_three_seeds_is_close_to_fp32(loss_factor, gpu_rounding):
     def held_out_loss(precision, seed):
         step = training_step(precision, loss_factor)
         (params, _), _ = train(step, initial_state(precision, seed), SETTINGS.steps, seed)
@@ -125,7 +129,8 @@ def test_held_out_loss_over_three_seeds_is_close_to_fp32(loss_factor):
 
     means = {}
     for precision in ("fp32", "fp16", "fp8"):
-        losses = [held_out_loss(precision, seed) for seed in range(3)]
+        with jsa.ScalifyConfig(gpu_rounding=gpu_rounding):
+            losses = [held_out_loss(precision, seed) for seed in range(3)]
         means[precision] = np.mean(losses)
         print(f"\n{precision}: mean {means[precision]:.4f} of {np.round(losses, 4)}", end="")
 

@@ -1,4 +1,4 @@
-"""Layers skip measurements, and compute the same."""
+"""Layers need no measurement of their activations, and are right at any size."""
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ def projected(layer, x, dense):
 @pytest.mark.parametrize("layer", [nn.LayerNorm(WEIGHT, BIAS), nn.RMSNorm(WEIGHT)])
 def test_a_normalised_array_is_not_measured(layer):
     args = half((layer, X, DENSE))
-    assert X.shape in measured(lambda layer, x, dense: by_hand(layer, x + x) @ dense, *args)
+    assert X.shape not in measured(lambda layer, x, dense: by_hand(layer, x + x) @ dense, *args)
     assert X.shape not in measured(lambda layer, x, dense: layer(x + x) @ dense, *args)
 
 
@@ -46,22 +46,17 @@ def test_attention_weights_are_not_measured(mask):
     assert 3 * 4 * 12 * 12 not in map(np.prod, measured(lambda layer, x: layer(x, mask=mask), layer, half(X)))
 
 
-def test_a_block_measures_less_than_with_plain_normalisations(monkeypatch):
-    def large_measurements():
-        shapes = measured(jax.grad(lambda block, x: jnp.sum(jnp.square(block(x)))), block, half(X))
-        return sum(np.prod(shape) >= X.size for shape in shapes)
-
+def test_a_block_measures_only_the_gradients_that_it_returns():
     block = jax.eval_shape(lambda: half(nn.TransformerBlock.init(KEY, 32, 4, causal=True)))
-    with_limits = large_measurements()
-    monkeypatch.setattr(nn.LayerNorm, "__call__", by_hand)
-    assert with_limits < large_measurements()
+    shapes = measured(jax.grad(lambda block, x: jnp.sum(jnp.square(block(x)))), block, half(X))
+    assert sorted(shapes) == sorted(x.shape for x in jsa.tree.leaves(block))
 
 
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
 @pytest.mark.parametrize("size", [1e-30, 1e-20, 1e-9, 1.0, 1e15])
 @pytest.mark.parametrize("gain", [1e-3, 1e10])
 @pytest.mark.parametrize("x", [X, jnp.eye(36, 32).reshape(X.shape)], ids=["Gaussian", "one-hot"])
-def test_the_bound_holds_and_stays_close_at_any_size(kind, size, gain, x):
+def test_a_normalisation_is_right_at_any_size(kind, size, gain, x):
     layer, x, dense = half((kind(gain * WEIGHT), size * x, DENSE))
     assert error(projected(layer, x, dense), value(by_hand(*jsa.asarray((layer, x)))) @ value(dense)) < 2e-3
 
@@ -74,7 +69,7 @@ def test_zeros_give_the_bias_and_a_bad_row_spoils_no_other():
     assert error(value(spoiled)[1:], value(projected(layer, half(X), dense))[1:]) < 2e-3
 
 
-def test_the_bound_holds_for_every_member_of_a_vmap():
+def test_every_member_of_a_vmap_is_right():
     layers = nn.RMSNorm(jnp.stack([jnp.ones(32), jnp.full(32, -1e4), jnp.ones(32)]))
     x = X * jnp.array([1e-9, 1, 1e-9])[:, None, None]
     each = jax.vmap(lambda layer, x: layer(x) @ DENSE)

@@ -220,7 +220,7 @@ def convolved(xp, image, kernel):
     [
         ((1, -1, -1), (1, -1, -1), 30),
         ((1, 1, -1), (-1, 1, -1), 30),
-        ((1, 1, -1), (2, 1, -1), 15),  # both vary along both axes, which 16-bit operands hold over a smaller range
+        ((1, 1, -1), (2, 1, -1), 30),
         ((-1, -1, 4), (1, -1, -1), 30),
     ],
 )
@@ -228,7 +228,7 @@ def test_convolutions(image, kernel, spread):
     arrays = uneven(6, (3, 4, 14), image, spread), uneven(7, (5, 4, 3), kernel, spread)
     assert_cases({"convolution": convolved}, *arrays, rtol=3 * ROUNDING, summing=True)
     (conv,) = named("conv_general_dilated", jsa.scalify(lambda *arrays: convolved(jnp, *arrays)), *arrays)
-    assert conv.invars[0].aval.dtype == (jnp.float32 if image[2] > 0 else jnp.float16)
+    assert conv.invars[0].aval.dtype.itemsize == 2
 
 
 def test_channels_that_are_small_in_one_operand_and_large_in_the_other():

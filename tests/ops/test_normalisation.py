@@ -1,4 +1,4 @@
-"""A normalisation's result is narrowed under a limit from its own statistics, and stays right."""
+"""A normalisation's result enters a matmul with no measurement, and stays right."""
 
 import gc
 
@@ -42,7 +42,6 @@ INPUTS = {
 
 
 def model(norm):
-    """The input is a sum, which has no limit, and each matmul hands its limit to the next."""
     return lambda x, gain, bias, first, second: norm(x + x, gain, bias) @ first @ second
 
 
@@ -58,7 +57,7 @@ def test_only_the_result_of_the_model_is_measured(norm):
 
 
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-def test_the_limit_leaves_the_values_their_bits(norm):
+def test_the_values_keep_their_bits(norm):
     plain, scaled = jax.jit(model(norm)), jax.jit(jsa.scalify(model(norm)))
     for name, x in INPUTS.items():
         for bias in (WEIGHTS[1], jnp.zeros(WIDTH)):
@@ -74,11 +73,12 @@ def test_a_row_that_is_not_finite_spoils_no_other():
     assert error(result[2:], wanted[2:]) < 2e-3
 
 
-def test_a_sum_over_other_axes_gives_no_limit():
+def test_a_sum_over_other_axes():
     def fn(x, w):
         return (x / jnp.sqrt((x**2).sum(0, keepdims=True).reshape(-1, 1))) @ w
 
-    assert (WIDTH, WIDTH) in measured_shapes(fn, *half((X[:WIDTH], WEIGHTS[2])))
+    args = half((X[:WIDTH], WEIGHTS[2]))
+    assert error(jsa.scalify(fn)(*args), fn(*jsa.asarray(args))) < 2e-3
 
 
 def test_sums_taken_in_a_branch_stay_there():
@@ -91,7 +91,7 @@ def test_sums_taken_in_a_branch_stay_there():
         assert error(jax.jit(jsa.scalify(fn))(*args), fn(*jsa.asarray(args))) < 2e-3
 
 
-def test_a_mask_over_the_columns_gives_no_limit():
+def test_a_huge_column_that_is_masked_out():
     def fn(x, w):
         x = x.at[:, 0].set(1e15)
         return (x / jnp.sqrt((x**2).sum(-1, keepdims=True)) * (np.arange(WIDTH) > 0)) @ w

@@ -136,14 +136,12 @@ def test_a_rounding_to_bfloat16_is_not_skipped():
     assert float(round_trip(jsa.as_scaled_array(jnp.float32(1.001)))) == 1
 
 
-def test_matmuls_take_narrow_operands_and_accumulate_in_float32():
-    x, w = normal(0, 8, 16), normal(1, 16, 16)
+def test_matmuls_read_and_write_16_bits():
+    x, w = normal(0, 16, 16), normal(1, 16, 16)
     grad = jsa.scalify(jax.grad(lambda w, x: (jnp.tanh(x @ w) @ w).var()))
     dots = named("dot_general", grad, half(w), x)
     assert len(dots) == 5
-    assert {tuple(str(v.aval.dtype) for v in (*e.invars, *e.outvars)) for e in dots} == {
-        ("float16", "float16", "float32")
-    }
+    assert {str(v.aval.dtype) for e in dots for v in (*e.invars, *e.outvars)} == {"bfloat16"}
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -1,17 +1,20 @@
 """Rules for calls and branches. Their bodies close over the tracked operands."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from . import _blocks, _compat, _control
-from ._dtypes import FLOAT32, is_narrow
+from ._activations import SMALL, is_activation, joined, lineage
+from ._crossing import Closure, Twins, fenced, holding
+from ._dtypes import FLOAT32, is_narrow, wide_dtype
 from ._lazy import Lazy
 from ._op import Op, Rule
-from ._value import Value, common_storage, wide
+from ._value import Lineage, Value, common_storage, wide
 from ._walk import calls_jax_function
 
 # These take a float apart, which only a dtype that holds the value can do.
@@ -35,16 +38,39 @@ def _constrain(x: Any, sharding: Any) -> Any:
     return x.holding(lax.with_sharding_constraint(x.held, sharding))
 
 
-class Results:
-    """Takes tracked results out of one or more bodies, unrounded, and tracks them again outside."""
+class _Seen(NamedTuple):
+    """What one body knows of a tracked result. It holds no array, which would belong to the body's trace."""
 
-    def __init__(self, op: Op, scales: bool = True) -> None:
-        self._op, self._scales = op, scales
-        self._seen: list[list[Any]] = []
+    storage: np.dtype
+    blocks: _blocks.Blocks
+    masked: bool
+    lineage: Lineage
+
+
+class Results:
+    """Takes tracked results out of one or more bodies, and tracks them again outside.
+
+    Where the body's border is one in memory too, activations cross it as twins. All else stays unrounded.
+    """
+
+    def __init__(self, op: Op, scales: bool = True, in_memory: bool = True) -> None:
+        self._op, self._scales, self._in_memory = op, scales, in_memory
+        self._seen: list[list[_Seen | None]] = []
 
     def export(self, results: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        self._seen.append([(y.storage, y.blocks, y.masked) if isinstance(y, Value) else None for y in results])
-        return tuple(map(wide, results)), tuple(map(self._scale, results)) if self._scales else ()
+        self._seen.append(
+            [_Seen(y.storage, y.blocks, y.masked, lineage(y)) if isinstance(y, Value) else None for y in results]
+        )
+        arrays = tuple(Twins.of(y) if self._has_twins(i) else wide(y) for i, y in enumerate(results))
+        return arrays, tuple(map(self._scale, results)) if self._scales else ()
+
+    def _has_twins(self, index: int) -> bool:
+        # From the type alone, since a later branch may be the one that makes it an activation.
+        aval = self._op.out_avals[index]
+        is_array = self._in_memory and isinstance(aval, jax.core.ShapedArray) and isinstance(aval.size, int)
+        return (
+            is_array and wide_dtype(aval.dtype) == FLOAT32 and aval.size >= SMALL and not _compat.is_partial_sum(aval)
+        )
 
     def _scale(self, y: Any) -> jax.Array:
         # The base rules decide a scale only where the function sees the storage dtype. Zero is no scale.
@@ -52,31 +78,46 @@ class Results:
         return y.expected() if known else jnp.zeros((), FLOAT32)
 
     def track(self, arrays: tuple[Any, ...], scales: tuple[Any, ...] = ()) -> list[Any]:
-        def one(i: int, y: Any) -> Any:
-            dtype, facts = self._op.dtype(i), [seen[i] for seen in self._seen if seen[i] is not None]
+        def one(i: int, crossed: Any) -> Any:
+            y = crossed.wide if isinstance(crossed, Twins) else crossed
+            dtype, facts = self._op.dtype(i), [fact for seen in self._seen if (fact := seen[i]) is not None]
             if not facts:
                 return y if y.dtype == dtype else y.astype(dtype)
-            storages, blocks, masked = zip(*facts, strict=True)
+            storages, blocks, masked, lineages = zip(*facts, strict=True)
             expected = Lazy(lambda: scales[i]) if scales else None
-            return Value(dtype, common_storage(storages), None, y, _blocks.common(blocks), expected, None, any(masked))
+            value = Value(dtype, common_storage(storages), None, y, _blocks.common(blocks), expected, None, any(masked))
+            value.lineage = joined(lineages) if self._in_memory else lineages[0]
+            return holding(value, crossed) if isinstance(crossed, Twins) and is_activation(value) else value
 
         return [one(i, y) for i, y in enumerate(arrays)]
 
 
-def _results(op: Op) -> Results:
+def _has_scales() -> bool:
     # Inside shard_map, the scales of different branches would not vary over the same mesh axes.
-    return Results(op, scales=not jax.sharding.get_abstract_mesh().manual_axes)
+    return not jax.sharding.get_abstract_mesh().manual_axes
 
 
 def _checkpoint(op: Op, *operands: Any) -> list[Any]:
-    results = _results(op)
-    body: Callable[[], Any] = lambda: results.export(op.interpreter.run(op.params["jaxpr"], operands))  # noqa: E731
-    return results.track(*_control.checkpoint(op.eqn, body))
+    eqn, inputs, results = op.eqn, list(operands), Results(op, _has_scales(), in_memory=False)
+    if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
+        # JAX's own barrier would keep activations in float32.
+        places = [i for i, x in enumerate(operands) if _is_fenced(op, x)]
+        for i, x in zip(places, fenced([operands[i] for i in places]), strict=True):
+            inputs[i] = x
+        eqn = eqn.replace(params=eqn.params | {"prevent_cse": False})
+    body: Callable[[], Any] = lambda: results.export(op.interpreter.run(op.params["jaxpr"], inputs))  # noqa: E731
+    return results.track(*_control.checkpoint(eqn, body))
+
+
+def _is_fenced(op: Op, x: Any) -> bool:
+    """Whether `x` goes behind a checkpoint's barrier. What is known of a constant or a mask would be lost there."""
+    is_array = isinstance(x, jax.Array) and not isinstance(x, jax.Ref)
+    return isinstance(x, Value) or (is_array and op.constant(x) is None and not op.is_mask(x))
 
 
 def _cond(op: Op, index: Any, *operands: Any) -> list[Any]:
-    results = _results(op)
-    exported = _control.switch(op.eqn, index, lambda jaxpr: results.export(op.interpreter.run(jaxpr, operands)))
+    results, closed = Results(op, _has_scales()), Closure(op, operands)
+    exported = _control.switch(op.eqn, index, lambda jaxpr: results.export(op.interpreter.run(jaxpr, closed())))
     return results.track(*exported)
 
 

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, take_current_trace
 
 # Primitives that call a jaxpr and mean nothing more. `closed_call` is `eval_jaxpr` from 0.11.
-PLAIN_CALLS = ("closed_call", "core_call", "call", "eval_jaxpr", "composite", "scalify_tuned")
+PLAIN_CALLS = ("closed_call", "core_call", "call", "eval_jaxpr", "composite", "scalify_tuned", "scalify_by_device")
 
 
 def is_jaxpr(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What is known at trace time about plain values: uniform constants, and masks."""
+"""What is known at trace time about plain values: uniform constants, masks and broadcasts."""
 
 import math
 from typing import Any
@@ -9,7 +9,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from . import _compat
+from ._activations import SMALL
 from ._dtypes import is_float
+from ._walk import calls_jax_function, producers
 
 _KEEP_CONSTANT = frozenset(
     ["broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient", "pvary", "stage"]
@@ -39,6 +41,11 @@ class Constants:
         # Each entry holds its array, so that the id stays its own.
         self._uniform: dict[int, tuple[Any, float]] = {}
         self._masked: dict[int, Any] = {}
+        self._broadcasts: dict[int, tuple[Any, JaxprEqn, Any]] = {}
+
+    def broadcast(self, x: Any) -> tuple[JaxprEqn, Any] | None:
+        """The equation and its operand, if `x` is the result of a broadcast."""
+        return self._broadcasts[id(x)][1:] if id(x) in self._broadcasts else None
 
     def uniform(self, x: Any) -> float | None:
         """The number that every entry of `x` equals, if that is known."""
@@ -53,6 +60,8 @@ class Constants:
     def note(self, eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> None:
         """Learn from an equation on plain values."""
         name = eqn.primitive.name
+        if _is_large_broadcast(eqn) and isinstance(results[0], jax.core.Tracer):
+            self._broadcasts[id(results[0])] = results[0], eqn, operands[0]
         floats = [y for y, var in zip(results, eqn.outvars, strict=True) if is_float(getattr(var.aval, "dtype", bool))]
         if not floats or name in CLEAR_MASK:
             return
@@ -61,6 +70,21 @@ class Constants:
                 self._uniform[id(floats[0])] = floats[0], float(np.asarray(value).astype(floats[0].dtype))
         elif any(map(self.masked, operands)) or any(map(_writes_mask, _compat.sub_jaxprs(eqn))):
             self._masked.update((id(y), y) for y in floats)
+
+
+def _is_large_broadcast(eqn: JaxprEqn | None) -> bool:
+    if eqn is None or eqn.primitive.name != "broadcast_in_dim" or len(eqn.invars) != 1:
+        return False
+    before, after = (aval.size for aval in _compat.avals([*eqn.invars, *eqn.outvars]))
+    return isinstance(after, int) and after >= max(SMALL, 2 * before)
+
+
+def returns_broadcast(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls a function of JAX's that returns a large broadcast, as `where` does before a loop."""
+    if not calls_jax_function(eqn):
+        return False
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    return any(_is_large_broadcast(producers(jaxpr).get(var)) for var in jaxpr.outvars if not isinstance(var, Literal))
 
 
 def _writes_mask(jaxpr: Any) -> bool:

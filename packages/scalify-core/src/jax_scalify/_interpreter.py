@@ -6,16 +6,16 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from ._compat import is_partial_sum
+from . import _activations
+from ._compat import is_partial_sum, open_jaxpr
 from ._config import current_config
-from ._constants import Constants
+from ._constants import Constants, returns_broadcast
 from ._op import Op, fallback
 from ._plugin_rules import run_rule
 from ._probes import observing
 from ._probing import Prober
 from ._registry import contributions
-from ._residuals import read_residuals
-from ._uses import Frame, Use, uses
+from ._uses import Frame, is_kept, is_residual, is_shared
 from ._value import Cell, Value
 from ._walk import current_site, producers, reaches, rebind, walk
 
@@ -45,6 +45,7 @@ class Interpreter:
         """Evaluate `jaxpr` on tracked and plain values."""
         self._frames.append((jaxpr, current_site().eqn))
         try:
+            args = list(map(self._shared, open_jaxpr(jaxpr)[0].invars, args))
             return walk(jaxpr, args, self._prober or self.apply, consts)
         finally:
             self._frames.pop()
@@ -53,10 +54,13 @@ class Interpreter:
         """The equation that computes `atom` in the jaxpr that is running, if one does."""
         return producers(self._frames[-1][0]).get(atom) if isinstance(atom, Var) else None
 
-    def residual_uses(self, var: Any) -> set[Use] | None:
-        """The uses of `var`, of the jaxpr that is running, if the backward pass alone reads it."""
-        found = uses(self._frames, var)
-        return None if current_site().backward or "forward" in found else found
+    def is_residual(self, var: Var) -> bool:
+        """Whether the backward pass alone reads `var`, of the jaxpr that is running."""
+        return not current_site().backward and is_residual(self._frames, var)
+
+    def is_kept(self, var: Var) -> bool:
+        """Whether `var`, of the jaxpr that is running, is a result of the program or the carry of a loop."""
+        return is_kept(self._frames, var)
 
     def needs_rule(self, eqn: JaxprEqn, operands: list[Any]) -> bool:
         """Whether `eqn` reads or makes a tracked value. Any other is left as it is."""
@@ -64,18 +68,25 @@ class Interpreter:
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if not self.needs_rule(eqn, operands):
+            if returns_broadcast(eqn):
+                return self.run(eqn.params["jaxpr"], operands)
             results = rebind(eqn, operands)
             self.constants.note(eqn, operands, results)
             return results
         if any(is_partial_sum(var.aval) for var in (*eqn.invars, *eqn.outvars)):
             # JAX can neither measure nor scale these.
             return fallback.apply(Op(self, eqn, operands))
-        op = Op(self, eqn, read_residuals(eqn, operands))
-        found = self._rules.get(op.name)
-        if found is None:
+        op = Op(self, eqn, operands)
+        if (found := self._rules.get(op.name)) is None:
             self._report_missing(op.name)
-            return run_rule(op, fallback, "core")
-        return run_rule(op, found.value, found.plugin)
+        results = run_rule(op, fallback, "core") if found is None else run_rule(op, found.value, found.plugin)
+        return list(map(self._shared, eqn.outvars, _activations.traced(op.name, op.tracked, results)))
+
+    def _shared(self, var: Var, x: Any) -> Any:
+        """`x` as all readers of `var` get it. What is kept is rounded by its keeper, to more bits."""
+        if _activations.is_costly(x) and x.is_local and is_shared(self._frames, var) and not self.is_kept(var):
+            return _activations.in_memory(x)
+        return x
 
     def _report_missing(self, name: str) -> None:
         if self.config.on_missing_rule == "ignore":

@@ -1,4 +1,4 @@
-"""Rules for loops. A carry is narrow and gets a new scale at each step, so it may grow or shrink without bound."""
+"""Rules for loops. A carry is bfloat16 or gets a new scale at each step, so it may grow or shrink without bound."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,16 +12,16 @@ import numpy as np
 from jax import lax
 
 from . import _blocks, _compat, _control
+from ._activations import activation, is_activation, is_large
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
 from ._blocks import Blocks
 from ._codes import E4M3, E5M2, slice_at
 from ._control import split
+from ._crossing import Closure, Twins, in_bfloat16, needs_twins
 from ._dtypes import FLOAT32, is_float, result_storage
 from ._narrowing import decode, fill, float_scale
 from ._op import Op, Rule
-from ._residuals import is_worth_narrowing, saved
-from ._uses import Use
-from ._value import INPUT_SLACK, Value, common_storage, wide
+from ._value import INPUT_SLACK, Lineage, Value, common_storage, wide
 from ._walk import rebind, walk
 
 # Rounding at every step adds up, and swallows steps of under 2^-11 of the carry. A longer loop, or
@@ -38,16 +38,18 @@ class _Layout:
     storage: np.dtype
     blocks: Blocks
     masked: bool
+    activation: bool
+    """Whether it is an activation from the start and after each step. It is then bfloat16, and is not measured."""
 
 
-def _layout(x: Any, before: _Layout | None = None) -> _Layout | None:
+def _layout(x: Any, before: _Layout | None = None, starts: bool = False) -> _Layout | None:
     """A layout for `x` that also suits what `before` was made for."""
     if not isinstance(x, Value):
         return before
     if before is None:
-        return _Layout(x.storage, x.blocks, x.masked)
-    blocks = _blocks.common([x.blocks, before.blocks])
-    return _Layout(common_storage([x.storage, before.storage]), blocks, x.masked or before.masked)
+        return _Layout(x.storage, x.blocks, x.masked, starts and is_activation(x))
+    storage, blocks = common_storage([x.storage, before.storage]), _blocks.common([x.blocks, before.blocks])
+    return _Layout(storage, blocks, x.masked or before.masked, before.activation and is_activation(x))
 
 
 class _Carry:
@@ -55,7 +57,7 @@ class _Carry:
 
     def __init__(self, op: Op, init: Sequence[Any], long: bool) -> None:
         self._avals = op.out_avals[: len(init)]
-        self._layouts, self._init, self._long = [_layout(x) for x in init], init, long
+        self._layouts, self._init, self._long = [_layout(x, starts=True) for x in init], init, long
         self._reading = self._layouts  # those of the trace under way
 
     def settle(self, loop: Callable[[list[Any]], Any]) -> Any:
@@ -82,6 +84,9 @@ class _Carry:
         if layout is None:
             return x
         values = jnp.asarray(wide(x))
+        if layout.activation:
+            twins = Twins.of(x)
+            return twins, Twins.of(_finite(values - twins.read())) if self._long else None
         if layout.storage.itemsize >= 4 or layout.masked or math.prod(aval.shape) <= 1 or not is_float(aval.dtype):
             return values
         storage = result_storage(layout.storage)
@@ -89,10 +94,14 @@ class _Carry:
         if not self._long:
             return stored, None
         lost = values / _blocks.spread(stored.scale, layout.blocks, aval.shape) - _rounded(stored._data)
-        return stored, jnp.where(jnp.isfinite(lost), lost, 0).astype(storage)
+        return stored, _finite(lost).astype(storage)
 
     def read(self, carry: Sequence[Any]) -> list[Any]:
         return [_read(*each) for each in zip(carry, self._reading, self._avals, strict=True)]
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _rounded(data: jax.Array) -> jax.Array:
@@ -106,6 +115,9 @@ def _read(stored: Any, layout: _Layout | None, aval: Any) -> Any:
     if not isinstance(stored, tuple):
         return Value(aval.dtype, layout.storage, None, stored, layout.blocks, masked=layout.masked)
     packed, lost = stored
+    if layout.activation:
+        values = packed.read() if lost is None else packed.read() + lost.read()
+        return activation(Value(aval.dtype, layout.storage, None, values, layout.blocks, masked=layout.masked))
     value = Value.of(packed, layout.storage, slack=INPUT_SLACK).but(expected=None)
     if lost is None:
         return value
@@ -117,6 +129,11 @@ def _sliced(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What to scan over for the operand `x`, and how to read one step's slice of that."""
     if not isinstance(x, Value):
         return x, lambda row: row
+    if is_activation(x):
+        scanned, read_row = _sliced(x.but(lineage=Lineage()))
+        if x.packed is not None:
+            return scanned, lambda row: activation(read_row(row))
+        return Twins.of(x), lambda row: activation(read_row(row.read()))
     blocks = (x.blocks[1:] or None) if x.blocks else None
     if (packed := x.packed) is None:
         return x.unrounded, lambda row: Value(x.dtype, x.storage, None, row, blocks, x.expected, masked=x.masked)
@@ -140,31 +157,38 @@ def _sliced(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     return (jnp.arange(x.shape[0]) if by_index else packed._data, per_step), read
 
 
-def _step_output(y: Any, residual_uses: set[Use] | None) -> Any:
-    """A step's output as it is stacked. Each step gets its own scale."""
-    if residual_uses is not None:
-        return saved(y, residual_uses) if is_worth_narrowing(y) else y
-    return y.stored() if isinstance(y, Value) and y.is_narrow and not y.masked and y.size >= _SMALL_OUTPUT else y
+def _step_output(y: Any, is_residual: bool) -> Any:
+    """A step's output as it is stacked. In FP16, each step gets its own scale."""
+    if is_residual:
+        # A later division can make its smallest entries count, and FP16 would lose them.
+        return in_bfloat16(y) if is_large(y) else y
+    is_worth_it = isinstance(y, Value) and y.is_narrow and not y.masked and y.size >= _SMALL_OUTPUT
+    return y.stored() if is_worth_it and not is_activation(y) else y
 
 
 def _stacker(row: Any) -> Callable[[Any], Any]:
     """How to read a stack of outputs like `row`. It must not keep `row`, which belongs to the body's trace."""
     if not isinstance(row, Value):
         return lambda stack: stack
-    dtype, storage, masked = row.dtype, row.storage, row.masked
+    dtype, storage, masked, marked = row.dtype, row.storage, row.masked, is_activation(row)
     slack = None if row.limit is None else row.limit.slack
     blocks = (1, *row.blocks) if row.blocks else None
 
     def read(stack: Any) -> Value:
         if not is_scaled(stack):
-            return Value(dtype, storage, None, stack, blocks, masked=masked)
-        limit = None if slack is None else Value.of(stack, storage, slack).limit
-        return Value(dtype, storage, stack, None, blocks, limit=limit, masked=masked)
+            values = stack.read() if isinstance(stack, Twins) else stack
+            value = Value(dtype, storage, None, values, blocks, masked=masked)
+        else:
+            limit = None if slack is None else Value.of(stack, storage, slack).limit
+            value = Value(dtype, storage, stack, None, blocks, limit=limit, masked=masked)
+        return activation(value) if marked else value.but(lineage=Lineage())
 
     return read
 
 
-def _held(y: Any) -> ScaledArray | jax.Array:
+def _held(y: Any) -> ScaledArray | Twins | jax.Array:
+    if needs_twins(y):
+        return Twins.of(y)
     return y if not isinstance(y, Value) else y.wide() if y.packed is None else y.packed
 
 
@@ -175,13 +199,14 @@ def _fresh(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _scan(op: Op, *operands: Any) -> list[Any]:
     consts, init, xs = split(operands, *_compat.scan_counts(op.params))
+    closed = Closure(op, consts)
     carry, slices = _Carry(op, init, long=op.params["length"] > _SHORT_LOOP), [_sliced(x) for x in xs]
-    residuals = [op.interpreter.residual_uses(var) for var in op.eqn.outvars[len(init) :]]
+    residuals = [op.interpreter.is_residual(var) for var in op.eqn.outvars[len(init) :]]
     readers: list[Callable[[Any], Any]] = []
 
     def step(stored: list[Any], scanned: list[Any]) -> tuple[list[Any], list[Any]]:
         x = [read(row) for (_, read), row in zip(slices, scanned, strict=True)]
-        new, ys = split(op.interpreter.run(op.params["jaxpr"], [*consts, *carry.read(stored), *x]), len(init))
+        new, ys = split(op.interpreter.run(op.params["jaxpr"], [*closed(), *carry.read(stored), *x]), len(init))
         stored = carry.store(new, stored)
         rows = list(map(_step_output, ys, residuals))
         readers[:] = map(_stacker, rows)
@@ -193,14 +218,15 @@ def _scan(op: Op, *operands: Any) -> list[Any]:
 
 def _while(op: Op, *operands: Any) -> list[Any]:
     cond_consts, body_consts, init = split(operands, op.params["cond_nconsts"], op.params["body_nconsts"])
+    in_cond, in_body = Closure(op, cond_consts), Closure(op, body_consts)
     carry, run, batched = _Carry(op, init, long=True), op.interpreter.run, _control.is_batched_loop(op.eqn)
 
     def running(stored: list[Any]) -> jax.Array:
-        return run(op.params["cond_jaxpr"], [*cond_consts, *carry.read(stored)])[0]
+        return run(op.params["cond_jaxpr"], [*in_cond(), *carry.read(stored)])[0]
 
     def step(stored: list[Any]) -> list[Any]:
         old = carry.read(stored)
-        new = run(op.params["body_jaxpr"], [*body_consts, *old])
+        new = run(op.params["body_jaxpr"], [*in_body(), *old])
         if batched:
             new = [_keep_running(running(stored), a, b) for a, b in zip(new, old, strict=True)]
         return carry.store(new, stored)

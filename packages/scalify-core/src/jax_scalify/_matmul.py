@@ -43,6 +43,11 @@ def narrow_dot(
     return _general(dimensions, precision, out_sharding, a, b, *scales)
 
 
+def can_multiply(a: jax.Array, b: jax.Array) -> bool:
+    """Whether a dot takes the two as they are: in one dtype, or in two FP8 formats."""
+    return a.dtype == b.dtype or all(x.dtype.name.startswith("float8_") for x in (a, b))
+
+
 def _is_worth_tuning(a: jax.Array, b: jax.Array, dimensions: Any, has_scales: bool) -> bool:
     if not all(isinstance(x.size, int) and x.size for x in (a, b)):
         return False
@@ -52,12 +57,12 @@ def _is_worth_tuning(a: jax.Array, b: jax.Array, dimensions: Any, has_scales: bo
 
 def scaled_product(product: jax.Array, first: Any, second: Any) -> jax.Array:
     """`product * first * second` for two scales, right also where `first * second` is outside float32's range."""
-    first, second = _safe_factors(first, second)
+    first, second = safe_factors(first, second)
     return times(times(product, first), second)
 
 
 @partial(jax.jit, inline=True)
-def _safe_factors(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+def safe_factors(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
     both = first * second
     fits = (both >= 2.0**-126) & jnp.isfinite(both)
     # Where it does not fit, the two scales lie on the same side of 1, so one after the other is safe.
@@ -72,7 +77,7 @@ def _tuned_dot(dimensions: Any, precision: Any, *arrays: jax.Array) -> jax.Array
 def _general(
     dimensions: Any, precision: Any, out_sharding: Any, a: jax.Array, b: jax.Array, *scales: jax.Array
 ) -> jax.Array:
-    if a.dtype != b.dtype and not {a.dtype, b.dtype} <= {E4M3, E5M2}:
+    if not can_multiply(a, b):
         dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
         a, b = a.astype(dtype), b.astype(dtype)
     y = lax.dot_general(a, b, dimensions, precision, FLOAT32, out_sharding=out_sharding)

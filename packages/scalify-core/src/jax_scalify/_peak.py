@@ -33,9 +33,8 @@ def peak(x: jax.Array, block_shape: Blocks = None) -> jax.Array:
 
 def general_peak(x: jax.Array, blocks: Blocks = None) -> jax.Array:
     note_measurement(x)
-    magnitude = lax.abs(lax.convert_element_type(x, FLOAT32))
-    finite = lax.select(lax.le(magnitude, FLOAT32_MAX), magnitude, lax.full_like(magnitude, 0))
-    return _blocks.block_max(finite, blocks)
+    # XLA would write a float's magnitude and its mask to memory, since two operations read them.
+    return _magnitude(lax.max(_blocks.block_max(_keys(x), blocks), _ONE_BINADE))
 
 
 def has_cpu_form(x: jax.Array) -> bool:
@@ -64,9 +63,13 @@ def _short_axes(size: int) -> tuple[int, ...]:
 
 
 def _largest(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """As a maximum of integers, the only kind into which XLA fuses a mask.
+    return _magnitude(lax.reduce(_keys(x), _ONE_BINADE, lax.max, axes))
 
-    Magnitudes have the order of their bits, and one more in the exponent makes those of infinity and NaN negative.
-    """
-    keys = lax.add(lax.bitcast_convert_type(lax.abs(lax.convert_element_type(x, FLOAT32)), np.int32), _ONE_BINADE)
-    return lax.bitcast_convert_type(lax.sub(lax.reduce(keys, _ONE_BINADE, lax.max, axes), _ONE_BINADE), FLOAT32)
+
+def _keys(x: jax.Array) -> jax.Array:
+    """Magnitudes have the order of their bits. One more in the exponent makes those of infinity and NaN negative."""
+    return lax.add(lax.bitcast_convert_type(lax.abs(lax.convert_element_type(x, FLOAT32)), np.int32), _ONE_BINADE)
+
+
+def _magnitude(key: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(lax.sub(key, _ONE_BINADE), FLOAT32)

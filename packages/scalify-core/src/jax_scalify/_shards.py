@@ -1,7 +1,7 @@
 """The rule for `shard_map`.
 
-Narrow data goes in as it is, with its scales. Results come out unrounded, so that shards of very different
-magnitudes lose nothing before they are stored.
+Narrow data goes in as it is, with its scales. Results come out with float32's range, so that shards of very
+different magnitudes lose nothing before they are stored.
 """
 
 import math
@@ -12,10 +12,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from . import _blocks, _compat
+from ._activations import activation, is_activation, joined, lineage
 from ._agreement import scale_in_blocks
 from ._array import assemble
 from ._blocks import Blocks, Shape
 from ._calls import Results
+from ._crossing import Twins, needs_twins
 from ._lazy import Lazy
 from ._narrowing import float_scale
 from ._op import Op, Rule
@@ -60,9 +62,14 @@ class _Operand:
         elif x.packed is not None:
             scale = float_scale(x.packed)
         expected = x.expected() if x.expected is not None and x.dtype == x.storage else None
-        self.arrays, self.specs = (x.held, scale, expected), (spec, scale_spec, PartitionSpec())
+        data = Twins.of(x) if needs_twins(x) and x.packed is None else x.held
+        self.arrays, self.specs = (data, scale, expected), (spec, scale_spec, PartitionSpec())
 
-    def on_shard(self, data: jax.Array, scale: jax.Array | None, expected: jax.Array | None) -> Value:
+    def on_shard(self, data: jax.Array | Twins, scale: jax.Array | None, expected: jax.Array | None) -> Value:
+        value = self._held_by(data.read() if isinstance(data, Twins) else data, scale, expected)
+        return activation(value) if is_activation(self._x) else value.but(lineage=joined([lineage(self._x)]))
+
+    def _held_by(self, data: jax.Array, scale: jax.Array | None, expected: jax.Array | None) -> Value:
         x, blocks = self._x, _blocks.normalize(self._blocks, data.shape)
         facts: dict[str, Any] = {"masked": x.masked} | (
             {} if expected is None else {"expected": Lazy(lambda: expected)}
@@ -107,12 +114,12 @@ def _shard_map(op: Op, *operands: Any) -> list[Any]:
     mapped = jax.shard_map(body, **options)
     hidden = frozenset().union(*(x.hidden for x in tracked.values()))
 
-    def joined(y: Any, spec: PartitionSpec) -> Any:
+    def whole(y: Any, spec: PartitionSpec) -> Any:
         if not isinstance(y, Value):
             return y
         return y.but(blocks=_Split(y.shape, spec, mesh).cut(y.blocks, hidden))
 
-    return list(map(joined, results.track(*mapped(*arrays)), out_specs))
+    return list(map(whole, results.track(*mapped(*arrays)), out_specs))
 
 
 RULES = {"shard_map": Rule(_shard_map, "body interpreted on each shard")}

@@ -1,75 +1,68 @@
-"""What a program goes on to do with a value, looking into the calls and loops that it enters and out of them."""
+"""What a program goes on to do with a value, looking out of the calls that return it."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from . import _compat
 from ._walk import Site
 
-Use = Literal["forward", "matmul", "factor", "divisor"]
-"""In the forward pass or as a result; or in the backward pass, as an operand of one of three kinds."""
-
 Frame = tuple[Any, JaxprEqn | None]
 """A jaxpr that is running, and the equation that runs it."""
 
-_MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-_MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "copy"})
-
-_readers: weakref.WeakKeyDictionary[Any, dict[Var, list[tuple[JaxprEqn, int]]]] = weakref.WeakKeyDictionary()
+_readers: weakref.WeakKeyDictionary[Any, dict[Var, list[JaxprEqn]]] = weakref.WeakKeyDictionary()
+_outputs: weakref.WeakKeyDictionary[Any, dict[Var, list[int]]] = weakref.WeakKeyDictionary()
 
 
-def uses(frames: Sequence[Frame], var: Any) -> set[Use]:
-    """The uses of `var`, a variable of the last of the `frames`."""
+def is_shared(frames: Sequence[Frame], var: Var) -> bool:
+    """Whether more than one operation reads `var`, a variable of the last of the `frames`."""
+    return len(_read_by(frames, var)) + len(_returned_at(frames, var)) > 1
+
+
+def is_residual(frames: Sequence[Frame], var: Var) -> bool:
+    """Whether nothing but the backward pass reads `var`."""
+    if not all(Site().enter(eqn).backward for eqn in _read_by(frames, var)):
+        return False
+    return all(outer is not None and is_residual(frames[:-1], outer) for outer in _handed_on(frames, var))
+
+
+def is_kept(frames: Sequence[Frame], var: Var) -> bool:
+    """Whether `var` becomes a result of the program, or the carry of a loop."""
+    caller = frames[-1][1]
+    is_stacked = caller is not None and caller.primitive.name == "scan"
+    return any(outer is None or (not is_stacked and is_kept(frames[:-1], outer)) for outer in _handed_on(frames, var))
+
+
+def _handed_on(frames: Sequence[Frame], var: Var) -> Iterator[Var | None]:
+    """For each output that `var` is, the caller's result that it becomes; None for a carry or the program's result."""
     jaxpr, caller = frames[-1]
-    jaxpr, _ = _compat.open_jaxpr(jaxpr)
-    found: set[Use] = set()
-    for eqn, position in _read_by(jaxpr, var):
-        found.update(_in_backward(eqn, position) if Site().enter(eqn).backward else ["forward"])
-    for i in (i for i, atom in enumerate(jaxpr.outvars) if atom is var):
-        if caller is None or len(frames) == 1 or not _hands_on(caller, jaxpr, i):
-            return {"forward"}
-        found |= uses(frames[:-1], caller.outvars[i])
-    return found
+    for index in _returned_at(frames, var):
+        if caller is None or len(frames) == 1 or len(caller.outvars) != len(_compat.open_jaxpr(jaxpr)[0].outvars):
+            yield None
+        elif caller.primitive.name == "scan":
+            yield caller.outvars[index] if index >= _compat.scan_counts(caller.params)[1] else None
+        else:
+            yield None if caller.primitive.name == "while" else caller.outvars[index]
 
 
-def elementwise_use(name: str, position: int) -> Use:
-    """How a primitive of the backward pass that is no matmul reads its operand at `position`."""
-    return "divisor" if (name, position) == ("div", 1) else "factor"
-
-
-def _hands_on(caller: JaxprEqn, jaxpr: Any, index: int) -> bool:
-    """Whether an output of `jaxpr` becomes the result of `caller` at the same index, and nothing else."""
-    name = caller.primitive.name
-    carries = _compat.scan_counts(caller.params)[1] if name == "scan" else 0
-    return name != "while" and index >= carries and len(caller.outvars) == len(jaxpr.outvars)
-
-
-def _read_by(jaxpr: Any, var: Any) -> list[tuple[JaxprEqn, int]]:
+def _read_by(frames: Sequence[Frame], var: Var) -> list[JaxprEqn]:
+    jaxpr, _ = _compat.open_jaxpr(frames[-1][0])
     if jaxpr not in _readers:
-        _readers[jaxpr] = defaultdict(list)
+        readers = _readers[jaxpr] = defaultdict(list)
         for eqn in jaxpr.eqns:
-            for position, atom in enumerate(eqn.invars):
-                if isinstance(atom, Var):
-                    _readers[jaxpr][atom].append((eqn, position))
+            for atom in {atom for atom in eqn.invars if isinstance(atom, Var)}:
+                readers[atom].append(eqn)
     return _readers[jaxpr].get(var, [])
 
 
-def _in_backward(eqn: JaxprEqn, position: int) -> Iterator[Use]:
-    name, bodies = eqn.primitive.name, [_compat.open_jaxpr(body)[0] for body in _compat.sub_jaxprs(eqn)]
-    if name in _MATMULS:
-        yield "matmul"
-    elif len(bodies) == 1 and len(bodies[0].invars) == len(eqn.invars):
-        yield from _within(bodies[0], bodies[0].invars[position])
-    else:
-        yield elementwise_use(name, position)
-
-
-def _within(jaxpr: Any, var: Var) -> Iterator[Use]:
-    if any(atom is var for atom in jaxpr.outvars):
-        yield "factor"
-    for eqn, position in _read_by(jaxpr, var):
-        yield from _within(jaxpr, eqn.outvars[0]) if eqn.primitive.name in _MOVES else _in_backward(eqn, position)
+def _returned_at(frames: Sequence[Frame], var: Var) -> list[int]:
+    jaxpr, _ = _compat.open_jaxpr(frames[-1][0])
+    if jaxpr not in _outputs:
+        outputs = _outputs[jaxpr] = defaultdict(list)
+        for index, atom in enumerate(jaxpr.outvars):
+            if isinstance(atom, Var):
+                outputs[atom].append(index)
+    return _outputs[jaxpr].get(var, [])

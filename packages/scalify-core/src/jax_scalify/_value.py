@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend.core import set_current_trace
 
 from . import _blocks
 from ._array import ScaledArray, assemble, with_leaves
+from ._bfloat16 import to_bfloat16
 from ._blocks import Blocks
 from ._compat import current_trace
 from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, has_full_range, is_float, result_storage, wide_dtype, widen
@@ -49,6 +50,20 @@ class Limit:
         return None if bound is None or slack > MAX_SLACK else Limit(bound, slack, contraction)
 
 
+@dataclass(frozen=True)
+class Lineage:
+    """Where a value comes from, which decides whether it may lie in memory as bfloat16. See `_activations`."""
+
+    reads: Mapping[object, int] = field(default_factory=dict)
+    """The arrays in memory from which a kernel would compute it, and how many entries of each it would read."""
+    activation: bool = False
+    """Whether it follows entry by entry from the result of a product or a lookup."""
+    rounded: bool = False
+    """Whether it is itself such a result, or was rounded like one."""
+    update: bool = False
+    """Whether it was computed from a gradient after the backward pass, as all that an optimizer does."""
+
+
 @dataclass(eq=False)
 class Value:
     """A tracked array. It is held either `packed`, as narrow data and a scale, or as `unrounded` float32.
@@ -80,6 +95,7 @@ class Value:
     def __post_init__(self) -> None:
         self.blocks = _blocks.normalize(self.blocks, self.shape)
         self.backward = current_site().backward
+        self.lineage: Lineage | None = None  # the interpreter fills it in
         # These close over the arrays, not over `self`, so that a dead value is freed at once.
         packed, unrounded = self.packed, self.unrounded
         self.peak: Lazy[jax.Array] = Lazy(lambda: peak(unrounded if packed is None else decode(packed)))
@@ -174,7 +190,8 @@ class Value:
     def _round(self, dtype: np.dtype) -> ScaledArray:
         x = self.wide()
         if has_full_range(dtype):
-            return assemble(x.astype(dtype), jax.lax.full((), 1, FLOAT32), self.dtype)
+            data = to_bfloat16(x) if dtype == BFLOAT16 else x.astype(dtype)
+            return assemble(data, jax.lax.full((), 1, FLOAT32), self.dtype)
         if self.blocks is not None:
             return fill(x, dtype, self.dtype, self.blocks)
         scale = scale_for(self.bound().bound(), dtype)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from . import _compat
-from ._dtypes import FLOAT32, is_narrow, wide_dtype, widen
+from ._dtypes import BFLOAT16, FLOAT16, FLOAT32, is_narrow, wide_dtype, widen
 from ._rewriter import Rewriter
 from ._walk import current_site, rebind
 
@@ -18,6 +18,7 @@ _AT_OWN_DTYPE = """
     bitcast_convert_type nextafter pure_callback io_callback ffi_call custom_partitioning call_exported pallas_call
     rng_uniform from_parts scaled_dot scaled_matmul_wrapper
 """.split()  # noqa: SIM905
+_CUDNN_ATTENTION = frozenset({"dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"})
 _DEBUGGING = frozenset({"debug_print", "debug_callback"})
 
 
@@ -28,6 +29,18 @@ def round_mantissa(x: Any, dtype: Any) -> Any:
 
 def _has_narrow(atoms: Sequence[Any]) -> bool:
     return any(is_narrow(getattr(atom.aval, "dtype", FLOAT32)) for atom in atoms)
+
+
+def _for_cudnn(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """cuDNN's attention takes 16 bits. bfloat16 holds any value, whichever of the two dtypes it was traced in."""
+    dtypes = [aval.dtype for aval in _compat.avals(eqn.invars)]
+    q, k, v, bias, *rest = (
+        jnp.asarray(x).astype(BFLOAT16) if is_narrow(dtype) else x for x, dtype in zip(operands, dtypes, strict=True)
+    )
+    if dtypes[3] == FLOAT16:
+        # JAX's mask constant for float16 would not hide a score beyond that range. This is the one for bfloat16.
+        bias = jnp.where(bias == -(2.0**15), -(2.0**41), bias)
+    return [q, k, v, bias, *rest]
 
 
 class Widener(Rewriter):
@@ -51,6 +64,8 @@ class Widener(Rewriter):
             return []
         if not (_has_narrow(eqn.invars) or _has_narrow(eqn.outvars) or (self._quiet and eqn.effects)):
             return rebind(eqn, operands, **changes)
+        if name in _CUDNN_ATTENTION:
+            return [widen(y) for y in rebind(eqn, _for_cudnn(eqn, operands), **changes)]
         if name in _AT_OWN_DTYPE:
             pairs = zip(operands, _compat.avals(eqn.invars), strict=True)
             own = [jnp.asarray(x).astype(aval.dtype) if self.aval(aval) is not aval else x for x, aval in pairs]

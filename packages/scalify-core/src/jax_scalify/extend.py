@@ -4,7 +4,9 @@ from . import _agreement as shards
 from . import _blocks as blocks
 from . import _families as families
 from . import _scales as scales
+from ._activations import activation, is_activation
 from ._array import assemble, is_filled
+from ._bfloat16 import by_device, in_16_bits, to_bfloat16
 from ._codes import narrowed
 from ._config import current_config, inside_scalify
 from ._dtypes import result_storage, storage_dtype
@@ -13,7 +15,7 @@ from ._lazy import Lazy, derive
 from ._leafwise import leafwise
 from ._matmul import narrow_dot, scaled_product
 from ._modules import keeping_updates
-from ._narrowing import fill, fit, float_scale, scale_for
+from ._narrowing import decode, fill, fit, float_scale, scale_for
 from ._observe import Observation, observe
 from ._op import Op, Rule, fallback
 from ._peak import peak
@@ -21,7 +23,8 @@ from ._plugin_rules import adopt, near_unit
 from ._plugins import override
 from ._pow2 import pow2_reciprocal, pow2_round
 from ._primitives import annotation, scaled_like, unscaled
-from ._probes import note_result, note_rounding, unobserved
+from ._probes import note_result, note_rounding, observing, unobserved
+from ._products import bfloat16_product, fp8_dot
 from ._registry import PluginWarning, contributions, register_rules, using_rules
 from ._scaling_rules import at_scale
 from ._tiles import few_vectors_dot
@@ -40,14 +43,18 @@ __all__ = [
     "Rule",
     "Site",
     "Value",
+    "activation",
     "adopt",
     "annotation",
     "assemble",
     "at_scale",
+    "bfloat16_product",
     "blocks",
+    "by_device",
     "contributions",
     "current_config",
     "current_site",
+    "decode",
     "derive",
     "fallback",
     "families",
@@ -55,7 +62,10 @@ __all__ = [
     "fill",
     "fit",
     "float_scale",
+    "fp8_dot",
+    "in_16_bits",
     "inside_scalify",
+    "is_activation",
     "is_filled",
     "keeping_updates",
     "leafwise",
@@ -65,6 +75,7 @@ __all__ = [
     "note_result",
     "note_rounding",
     "observe",
+    "observing",
     "override",
     "peak",
     "pow2_reciprocal",
@@ -79,6 +90,7 @@ __all__ = [
     "scales",
     "shards",
     "storage_dtype",
+    "to_bfloat16",
     "trace",
     "unobserved",
     "unscaled",

@@ -115,7 +115,13 @@ def _rules(recipe: Recipe) -> dict[Any, Callable[..., Any]]:
         return provenance.noted(eqn, (lhs, rhs), results) if recipe.scaling == "propagated" else results
 
     others = provenance.rules() if recipe.scaling == "propagated" else {"custom_jvp_call": _unless_it_multiplies}
-    return dict.fromkeys(PRIMITIVES, convert) | others
+    return dict.fromkeys(PRIMITIVES, convert) | {"scalify_by_device": _if_converted} | others
+
+
+def _if_converted(*operands: jax.Array) -> Any:
+    """A product that is converted already keeps its form for each device."""
+    site: Any = extend.current_site()
+    return extend.rebind(site.eqn, operands) if EMULATED in site.scope else NotImplemented
 
 
 def _unless_it_multiplies(*operands: jax.Array) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -22,7 +23,7 @@ from jax_scalify.fp8._propagated import Bound, known_peak
 
 _SAME_VALUES = frozenset(
     {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshard", "sharding_constraint", "stop_gradient"}
-    | {"normalised", "rebalance", "scaled_like", "set_scaling", "stop_scaling"}  # annotations for `scalify`
+    | {"fp8_result", "rebalance", "scaled_like", "set_scaling", "stop_scaling"}  # annotations for `scalify`
 )
 _MOVES = _SAME_VALUES | {"reshape", "transpose", "squeeze", "slice", "split", "rev", "neg", "abs"}
 _CHOICES = frozenset({"max", "min", "concatenate", "select_n"})
@@ -44,6 +45,8 @@ class _Normalised(NamedTuple):
     length: Callable[[], jax.Array]
     axes: frozenset[int]
     slack: float
+    lengths: Callable[[], jax.Array]
+    """Of each row, before its gain."""
 
 
 class Provenance:
@@ -110,12 +113,13 @@ class Provenance:
             return Bound(lambda: jnp.float32(2 if name == "erfc" else 1), 0)
         if (normalised := self._normalised(x)) is not None:
             width = math.prod(x.shape[axis] for axis in normalised.axes)
-            return Bound(normalised.length, normalised.slack + max(math.log2(width) / 2 - _PEAK_OVER_RMS, 0))
+            slack = normalised.slack + max(math.log2(width) / 2 - _PEAK_OVER_RMS, 0)
+            return Bound(normalised.length, slack, normalised.lengths)
         if name == "dot_general":
             return self._of_dot(step, depth)
         if name == "div" and jnp.size(divisor := self._source(operands[1])) == 1:
             inner = self.bound(operands[0], depth + 1)
-            return inner and Bound(lambda: inner.value() / _magnitude(divisor), inner.slack)
+            return inner and inner._replace(value=lambda: inner.value() / _magnitude(divisor))
         if name not in _MOVES | _CHOICES | {"add", "sub", "mul"}:
             return None
         parts = []
@@ -125,7 +129,8 @@ class Provenance:
             parts.append(part)
         combine = {"add": operator.add, "sub": operator.add, "mul": operator.mul}.get(name, jnp.maximum)
         slack = (sum if name == "mul" else max)([part.slack for part in parts])
-        return Bound(lambda: functools.reduce(combine, [part.value() for part in parts]), slack)
+        lengths = next((part.lengths for part in parts if part.lengths), None)
+        return Bound(lambda: functools.reduce(combine, [part.value() for part in parts]), slack, lengths)
 
     def _of_dot(self, step: _Step, depth: int) -> Bound | None:
         dot = product_of(step.eqn)
@@ -200,17 +205,27 @@ class Provenance:
             if not squared or jnp.shape(r) != _kept(c.shape, axes) or terms.shape != c.shape:
                 continue
             if self._same(operands[0], c) or self._is_centred(c, operands[0], axes):
-                return _Normalised(functools.partial(self._row_length, squares, r, power, gains), axes, len(gains) / 2)
+                length = functools.partial(self._row_length, squares, r, power, gains)
+                return _Normalised(length, axes, len(gains) / 2, functools.partial(_lengths, squares, r, power))
         return None
 
     def _is_centred(self, c: Any, x: Any, axes: frozenset[int]) -> bool:
-        """Whether `c` is `x` less its mean, which makes no row longer."""
+        """Whether `c` is `x` less its mean, or less zeros as in Flax's RMSNorm. Neither makes a row longer."""
         name, operands, _ = self._step(self._source(c))
         if name != "sub" or not self._same(operands[0], x):
             return False
+        if self._is_zero(operands[1]):
+            return True
         mean = self._step(self._source(operands[1]))
         summed = self._summed(mean.operands[0]) if mean.name == "div" else None
         return summed is not None and summed[1] == axes and self._same(summed[0], x)
+
+    def _is_zero(self, x: Any) -> bool:
+        while (step := self._step(x)).name in _MOVES and step.eqn is not None:
+            if isinstance(source := step.eqn.invars[0], core.Literal):
+                return not np.any(source.val)
+            x = step.operands[0]
+        return False
 
     def _sums_behind(self, x: Any, depth: int) -> Iterator[Any]:
         name, operands, _ = self._step(x)
@@ -236,16 +251,22 @@ class Provenance:
         rows, key, state = self._rows, id(r), (id(squares), power, core.get_opaque_trace_state())
         longest = rows[key][2]() if key in rows and rows[key][1] == state else None
         if longest is None:
-            sums, factors = (extend.unscaled(lax.stop_gradient(x)) for x in (squares, r))
-            longest = jnp.max(jnp.sqrt(sums) * jnp.abs(factors.reshape(sums.shape)) ** power, initial=0)
+            longest = jnp.max(_lengths(squares, r, power), initial=0)
             rows[key] = weakref.ref(r, lambda _: rows.pop(key, None)), state, weakref.ref(longest)
         return functools.reduce(operator.mul, [gain.value() for gain in gains], longest)
+
+
+def _lengths(squares: Any, r: Any, power: int) -> jax.Array:
+    sums, factors = (extend.unscaled(lax.stop_gradient(x)) for x in (squares, r))
+    lengths = jnp.sqrt(sums) * jnp.abs(factors.reshape(sums.shape)) ** power
+    return jnp.where(jnp.isfinite(lengths), lengths, 0)  # such a row is not finite at any scale
 
 
 def _projected(x: _Normalised, weight: Any, terms: int) -> Bound:
     """Cauchy and Schwarz, with an eighth to spare for each operand's rounding."""
     factor = math.sqrt(terms) * 1.125**2
-    return Bound(lambda: x.length() * _magnitude(weight) * factor, x.slack + math.log2(max(terms, 1)) / 2 + 1)
+    slack = x.slack + math.log2(max(terms, 1)) / 2 + 1
+    return Bound(lambda: x.length() * _magnitude(weight) * factor, slack, x.lengths)
 
 
 def _magnitude(x: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """`dot_general`: one matmul with narrow operands, written by hand."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def dot_general(
     out_sharding: Any = None,
     recipe: Recipe | str = "current",
 ) -> jax.Array:
-    """`jax.lax.dot_general` with FP8 operands and float32 accumulation, forward and backward.
+    """`jax.lax.dot_general` with FP8 operands, forward and backward.
 
     Each operand is scaled and cast as the recipe says, unless it is in FP8 already. The backward pass keeps only
     narrow operands, and returns gradients in their primals' dtypes. Integer and complex matmuls are left as they are.
@@ -36,7 +37,8 @@ def dot_general(
         dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
         precision: Applies only to a matmul that is left as it is; otherwise the recipe sets the precision.
         preferred_element_type: The result's dtype. By default it is the wider operand's, or float32 where that
-            would be FP8, or the float16 of a ScaledArray, whose values need not fit it.
+            would be FP8, or the float16 of a ScaledArray, whose values need not fit it. A GPU's kernel writes
+            bfloat16 unless float32 is asked for here.
         out_sharding: The result's sharding, on a mesh with explicit axes.
         recipe: A `Recipe`, or the name of one. Its choice of operations does not apply here.
     """
@@ -53,4 +55,6 @@ def dot_general(
     ).dtype
     if preferred_element_type is None and is_fp8(dtype):
         dtype = np.dtype(np.float32)
+    elif preferred_element_type is not None and dtype.itemsize >= 4:
+        dot = replace(dot, wide_result=True)
     return narrow_product(dot, (a, b), dtype, recipe)

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 
 from jax_scalify import ScaledArray, extend
+from jax_scalify.fp8._blockwise import block_product
 from jax_scalify.fp8._formats import FORMATS, FP8_FORMATS, is_fp8
 from jax_scalify.fp8._history import remembered_peak
 from jax_scalify.fp8._products import Dot, Product
-from jax_scalify.fp8._propagated import propagated_peak
+from jax_scalify.fp8._propagated import known_peak, propagated_peak
 from jax_scalify.fp8._recipe import Recipe
 from jax_scalify.fp8._scaling import Quantized, fp8_product, quantize_under, quantize_whole
 
@@ -53,7 +54,7 @@ def narrow(
             peak = propagated_peak(x, dtype, bound)
         else:
             peak = extend.peak(values, blocks)
-        return quantize_under(values, peak, dtype, saturate=recipe.scaling != "current")
+        return quantize_under(values, peak, dtype, saturate=recipe.scaling == "delayed")
 
     return _once_differentiable(run, x, beside, bound)
 
@@ -71,7 +72,13 @@ def narrow_for_sharing(x: jax.Array, spec: np.dtype) -> Quantized:
 @partial(jax.jit, static_argnums=1, inline=True)
 def _measured(x: jax.Array, spec: np.dtype) -> Any:
     dtype = np.dtype(x.dtype) if is_fp8(x.dtype) else spec
-    return _once_differentiable(lambda x: quantize_whole(extend.unscaled(x), dtype), x)
+
+    def run(x: jax.Array) -> Quantized:
+        if extend.inside_scalify():  # where the scale of stored weights spares their measurement
+            return quantize_under(extend.unscaled(x), known_peak(x), dtype, saturate=False)
+        return quantize_whole(extend.unscaled(x), dtype)
+
+    return _once_differentiable(run, x)
 
 
 def tie(narrowed: Quantized, x: jax.Array) -> Quantized:
@@ -84,18 +91,15 @@ def _tied(scale: jax.Array, x: jax.Array) -> Any:
     return _once_differentiable(lambda scale, x: scale, scale, x)
 
 
-def multiply(product: Product, lhs: Narrow, rhs: Narrow, *, backward: bool) -> jax.Array:
+def multiply(product: Product, lhs: Narrow, rhs: Narrow, recipe: Recipe, *, backward: bool) -> jax.Array:
     """The product of two narrow operands, as a plain float32 array."""
     # DEFAULT lets the GPU accumulate fast, which is accurate enough only for the forward pass.
     precision = lax.Precision.HIGHEST if backward else lax.Precision.DEFAULT
     with jax.named_scope(EMULATED):
         if isinstance(lhs, Quantized) and isinstance(rhs, Quantized):
             return product.finish(fp8_product(product, lhs, rhs, precision))
-        return product.finish(product(_decoded(lhs), _decoded(rhs), precision))
-
-
-def _decoded(x: Narrow) -> jax.Array:
-    return extend.unscaled(x) if isinstance(x, ScaledArray) else x.data.astype(jnp.float32) * x.scale
+        powers_of_two = isinstance(recipe.forward, np.dtype) and isinstance(recipe.backward, np.dtype)
+        return product.finish(block_product(product, lhs, rhs, powers_of_two))
 
 
 def _format(spec: Any) -> Any:

@@ -13,8 +13,8 @@ from jax import lax
 from jax_scalify import ScaledArray, extend
 from jax_scalify.fp8._formats import is_fp8
 from jax_scalify.fp8._operands import Narrow, is_per_tensor, multiply, narrow, tie
-from jax_scalify.fp8._products import Dot, Product
-from jax_scalify.fp8._propagated import Bound, with_limit
+from jax_scalify.fp8._products import Product
+from jax_scalify.fp8._propagated import Bound
 from jax_scalify.fp8._recipe import Recipe
 from jax_scalify.fp8._scaling import Quantized, Stored
 
@@ -30,7 +30,6 @@ class _Plan:
     gradient_side: int | None
     types: tuple[Any, ...]
     dtype: np.dtype
-    slacks: tuple[float, ...]
 
     def format(self, side: int) -> Any:
         return self.recipe.backward if side == self.gradient_side else self.recipe.forward
@@ -55,12 +54,11 @@ def narrow_product(
     """
     stored = list(map(_stored_fp8, operands))
     values = _vary_together(*map(values_of, operands))
-    slacks = tuple(bound.slack if bound else 0.0 for bound in bounds)
-    plan = _Plan(product, recipe, gradient_side, tuple(map(jax.typeof, values)), dtype, slacks)
+    plan = _Plan(product, recipe, gradient_side, tuple(map(jax.typeof, values)), dtype)
     for side, x in enumerate(values):
         if shared is not None and stored[side] is None:
             stored[side] = shared(side, x, plan.format(side))
-    return _product(plan, values, stored, tuple(bound and bound.value() for bound in bounds))
+    return _product(plan, values, stored, tuple(b and b.evaluated(x) for b, x in zip(bounds, values, strict=True)))
 
 
 def values_of(x: Operand) -> jax.Array:
@@ -95,16 +93,19 @@ def _narrowed(plan: _Plan, operands: Any, bounds: Any, side: int, product: Produ
     return narrow(operands[side], plan.format(side), plan.recipe, product, at, **context)
 
 
+def _tracked(y: jax.Array, operands: Any, dtype: np.dtype) -> jax.Array:
+    """Hand the result of a product back to `scalify`, as an activation."""
+    y = extend.scaled_like(y, *operands, dtype=dtype)
+    return _result_p.bind(y, dtype=dtype) if extend.inside_scalify() else y
+
+
 def _primal(plan: _Plan, operands: Any, stored: Any, bounds: Any) -> tuple[jax.Array, list[Narrow]]:
     pair = [
         _narrowed(plan, operands, bounds, side, plan.product, side) if ready is None else ready
         for side, ready in enumerate(stored)
     ]
-    result = multiply(plan.product, *pair, backward=plan.gradient_side is not None)
-    result = extend.scaled_like(result, *operands, dtype=plan.dtype)
-    if plan.recipe.scaling == "propagated":
-        result = with_limit(result, pair, operands, plan.product.sizes[2], sum(plan.slacks))
-    return result, pair
+    result = multiply(plan.product, pair[0], pair[1], plan.recipe, backward=plan.gradient_side is not None)
+    return _tracked(result, operands, plan.dtype), pair
 
 
 def _forward(plan: _Plan, operands: Any, stored: Any, bounds: Any) -> tuple[jax.Array, list[Narrow]]:
@@ -125,11 +126,8 @@ def _backward(plan: _Plan, saved: list[Narrow], cotangent: jax.Array) -> tuple[A
         product, other = plan.gradient(side), saved[1 - side]
         if narrowed is None or not is_per_tensor(recipe, recipe.backward):
             narrowed = narrow(cotangent, recipe.backward, recipe, product, 0, role="cotangent", beside=beside)
-        gradient = multiply(product, narrowed, other, backward=True)
-        gradient = extend.scaled_like(gradient, cotangent, dtype=plan.types[side].dtype)
-        if recipe.scaling == "propagated" and isinstance(product, Dot):
-            gradient = with_limit(gradient, [narrowed, other], [cotangent], product.sizes[2], plan.slacks[1 - side])
-        gradients.append(gradient)
+        gradient = multiply(product, narrowed, other, recipe, backward=True)
+        gradients.append(_tracked(gradient, [cotangent], plan.types[side].dtype))
     return tuple(gradients), None, None
 
 
@@ -139,3 +137,6 @@ def _product(plan: _Plan, operands: Any, stored: Any, bounds: Any) -> jax.Array:
 
 
 _product.defvjp(_forward, _backward)
+
+_result_p = extend.annotation("fp8_result")
+RULES = {_result_p: extend.Rule(lambda op, y: extend.activation(y, [y]), "unchanged; marks the result of a product")}

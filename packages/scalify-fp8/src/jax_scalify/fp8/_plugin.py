@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_scalify import extend, hookimpl
-from jax_scalify.fp8 import _history, _propagated
+from jax_scalify.fp8 import _history, _passes, _propagated
 from jax_scalify.fp8._formats import FORMATS
 
 
@@ -15,4 +15,4 @@ def scalify_formats() -> Mapping[str, extend.Format]:
 
 @hookimpl
 def scalify_rules() -> Mapping[Any, extend.Rule]:
-    return _propagated.RULES | _history.RULES
+    return _propagated.RULES | _history.RULES | _passes.RULES

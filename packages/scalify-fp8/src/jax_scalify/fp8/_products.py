@@ -18,13 +18,18 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Dot:
-    """A `dot_general`. Pairs are (lhs, rhs). `order`, if given, transposes the result."""
+    """A `dot_general`. Pairs are (lhs, rhs). `order`, if given, transposes the result.
+
+    Its kernel writes bfloat16 unless `wide_result`.
+    """
 
     summed: AxesPair
     batch: AxesPair
     shapes: tuple[tuple[int, ...], ...]
     out_sharding: Any = None
     order: tuple[int, ...] | None = None
+    wide_result: bool = False
+    name = "dot_general"
 
     @staticmethod
     def of(dimension_numbers: Any, shapes: Shapes, out_sharding: Any = None) -> "Dot":
@@ -32,9 +37,14 @@ class Dot:
         return Dot(summed, batch, tuple(map(tuple, shapes)), out_sharding)
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array, precision: lax.Precision, scales: Any = ()) -> jax.Array:
-        """The product in float32, before `finish`."""
+        """The product of FP8 data in float32, before `finish`."""
+        dot = extend.narrow_dot if self.wide_result else extend.fp8_dot
+        return dot(lhs, rhs, (self.summed, self.batch), precision, self.out_sharding, scales=scales)
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
+        """The product of two arrays of one dtype, with a result of `dtype`."""
         dimensions = self.summed, self.batch
-        return extend.narrow_dot(lhs, rhs, dimensions, precision, self.out_sharding, scales=scales)
+        return lax.dot_general(lhs, rhs, dimensions, lax.Precision.DEFAULT, dtype, out_sharding=self.out_sharding)
 
     def finish(self, result: jax.Array) -> jax.Array:
         return result if self.order is None else jnp.transpose(result, self.order)
@@ -86,22 +96,26 @@ class Convolution:
     shapes: tuple[tuple[int, ...], ...]  # of the image, the kernel and the result
     wanted: int | None = None
     like: Any = None
+    wide_result = False
+    name = "conv_general_dilated"
 
     @staticmethod
     def of(params: Mapping[str, Any], shapes: Shapes) -> "Convolution":
         return Convolution(tuple(params.items()), tuple(map(tuple, shapes)))
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array, precision: lax.Precision) -> jax.Array:
-        # JAX convolves only operands of one dtype, so the FP8 values are widened, which is exact.
-        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
-        params = dict(self.params, precision=(precision, precision), preferred_element_type=np.dtype(np.float32))
+        # JAX convolves only operands of one dtype, and bfloat16 holds every FP8 value.
+        return extend.bfloat16_product(self.multiply, lhs, rhs)
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
+        params = dict(self.params, precision=(lax.Precision.DEFAULT,) * 2, preferred_element_type=dtype)
         if self.wanted is None:
             return lax.conv_general_dilated_p.bind(lhs, rhs, **params)
 
         def convolve(x: jax.Array) -> jax.Array:
             return lax.conv_general_dilated_p.bind(*((rhs, x) if self.wanted else (x, rhs)), **params)
 
-        return jax.linear_transpose(convolve, self.like.update(dtype=np.dtype(np.float32)))(lhs)[0]
+        return jax.linear_transpose(convolve, self.like.update(dtype=dtype))(lhs)[0]
 
     def finish(self, result: jax.Array) -> jax.Array:
         return result
@@ -135,7 +149,7 @@ class Convolution:
 
 
 Product = Dot | Convolution
-PRIMITIVES = ("dot_general", "conv_general_dilated")
+PRIMITIVES = (Dot.name, Convolution.name)
 
 
 def product_of(eqn: Any) -> Product:

@@ -45,12 +45,11 @@ def _quantize(x: jax.Array, peak: jax.Array, dtype: np.dtype, saturate: bool) ->
 
 
 def fp8_product(product: Product, lhs: Quantized, rhs: Quantized, precision: lax.Precision) -> jax.Array:
-    """A direct FP8 dot with a wide result, then the scales: the pattern for which XLA picks the GPU's FP8 GEMM."""
+    """A direct FP8 dot, then the scales: the pattern for which XLA picks the GPU's FP8 GEMM."""
     with extend.unobserved():
         if isinstance(product, Dot) and not any(x.scale.ndim or isinstance(x, Stored) for x in (lhs, rhs)):
             result = product(lhs.data, rhs.data, precision, scales=(lhs.scale, rhs.scale))
         else:
             scales = product.on_result(lhs.scale, 0), product.on_result(rhs.scale, 1)
             result = extend.scaled_product(product(lhs.data, rhs.data, precision), *scales)
-    name = "dot_general" if isinstance(product, Dot) else "conv_general_dilated"
-    return extend.note_result(name, result, lhs.data, rhs.data)
+    return extend.note_result(product.name, result, lhs.data, rhs.data)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_scalify.nn._cache import KVCache, extended
 from jax_scalify.nn._checks import check_sizes, checked_mask
+from jax_scalify.nn._fused import fused_attention, may_fuse
 from jax_scalify.nn._linear import Linear
 from jax_scalify.nn._scaled import takes_scaled
 
@@ -102,8 +103,12 @@ class MultiHeadAttention:
             conditions.append(jnp.arange(k.shape[-3]) <= positions)
         if mask is not None:
             shape = (*x.shape[:-2], self.num_heads, length, k.shape[-3])
-            conditions.append(checked_mask(mask, shape, "(..., num_heads, length, keys)"))
-        heads = _attend(q, k, v, conditions, may_see_nothing=mask is not None)
+            mask = checked_mask(mask, shape, "(..., num_heads, length, keys)")
+            conditions.append(mask)
+        if cache is None and may_fuse(q, k, v, mask):
+            heads = fused_attention(_attend_uncached, q, k, v, mask, self.causal)
+        else:
+            heads = _attend(q, k, v, conditions, may_see_nothing=mask is not None)
         y = self.output(jax.lax.collapse(heads, heads.ndim - 2))
         return y if cache is None else (y, cache)
 
@@ -117,6 +122,11 @@ class MultiHeadAttention:
                 "groups. Check num_heads against the weights."
             )
         return keys // depth, depth
+
+
+def _attend_uncached(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
+    conditions = [jnp.tri(q.shape[-3], k.shape[-3], dtype=bool)] if causal else []
+    return _attend(q, k, v, conditions if mask is None else [*conditions, mask], may_see_nothing=mask is not None)
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, conditions: list[jax.Array], may_see_nothing: bool) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_scalify.nn._checks import check_features, check_sizes
-from jax_scalify.nn._limits import mark_normalised
 from jax_scalify.nn._scaled import takes_scaled
 
 
@@ -75,5 +74,4 @@ def _normalise(layer: LayerNorm | RMSNorm, x: jax.Array, bias: jax.Array | None,
         y = y - jnp.mean(y, axis=-1, keepdims=True)
     mean_square = jnp.mean(jnp.square(y), axis=-1, keepdims=True)
     y = y * jax.lax.rsqrt(mean_square + layer.epsilon) * layer.weight
-    y = (y if bias is None else y + bias).astype(dtype)
-    return mark_normalised(y, x, mean_square, layer.epsilon, layer.weight, bias)
+    return (y if bias is None else y + bias).astype(dtype)

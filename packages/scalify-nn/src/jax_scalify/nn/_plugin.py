@@ -5,14 +5,13 @@ from typing import Any
 
 import jax_scalify as jsa
 from jax_scalify import nn
-from jax_scalify.nn import _limits
 from jax_scalify.nn._optimizer import rounding
 from jax_scalify.nn._train import command
 
 
 @jsa.hookimpl
 def scalify_rules() -> dict[Any, jsa.extend.Rule]:
-    return {**_limits.RULES, **rounding.RULES}
+    return dict(rounding.RULES)
 
 
 @jsa.hookimpl

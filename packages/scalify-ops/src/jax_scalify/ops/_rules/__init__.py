@@ -1,10 +1,9 @@
 """Rules for JAX's primitives, by name."""
 
-from . import arithmetic, casts, collectives, contraction, fallbacks, functions, movement, normalisation, reductions
+from . import arithmetic, attention, casts, collectives, contraction, fallbacks, functions, movement, reductions
 
 RULES = {
     name: rule
-    for module in (arithmetic, functions, casts, movement, reductions, contraction, collectives, fallbacks)
+    for module in (arithmetic, functions, casts, movement, reductions, contraction, attention, collectives, fallbacks)
     for name, rule in module.RULES.items()
 }
-RULES |= {name: normalisation.watching(RULES[name]) for name in normalisation.WATCHED}

@@ -1,4 +1,4 @@
-"""Collectives inside `shard_map`. Sums are taken in float32; exchanges move the narrow data.
+"""Collectives inside `shard_map`. Exchanges move the narrow data. Sums are in float32, or bfloat16 for activations.
 
 Shards may hold different scales. One scale for an array is agreed on before data from several shards is joined.
 The scales of blocks, and of a shard that moves as a whole, travel with their data.
@@ -11,7 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scalify.extend import Lazy, Limit, Op, Rule, Value, derive, float_scale, rebind, shards
+from jax_scalify.extend import (
+    Lazy,
+    Limit,
+    Op,
+    Rule,
+    Value,
+    activation,
+    derive,
+    float_scale,
+    in_16_bits,
+    is_activation,
+    rebind,
+    shards,
+)
 from jax_scalify.extend import blocks as geometry
 
 _SMALL = 64  # entries; a smaller value is not worth its rounding
@@ -98,10 +111,13 @@ def _reduce(op: Op, x: Value, terms: int) -> Any:
         lengths = {axis: op.shape()[axis]} if blocks and blocks[axis] > 0 else {}
         blocks = geometry.cut(blocks, lengths) if blocks else (x.blocks[:axis] + x.blocks[axis + 1 :] or None)
     expected = op.scale(lambda scale: scale * math.sqrt(terms), _largest(op, x.expected))
-    return op.result(op.compute()[0], expected=expected, blocks=blocks)
+    if terms == 1 or not is_activation(x):
+        return op.result(op.compute()[0], expected=expected, blocks=blocks)
+    y = in_16_bits(lambda part: rebind(op.eqn, [part])[0], x.wide())
+    return activation(op.result(y, expected=expected, blocks=blocks), [x])
 
 
-_SUM = Rule(lambda op, x: _reduce(op, x, _group_size(op)), "the largest scale times `sqrt(shards)`; summed in float32")
+_SUM = Rule(lambda op, x: _reduce(op, x, _group_size(op)), "the largest scale times `sqrt(shards)`")
 _EXTREME = Rule(lambda op, x: _reduce(op, x, 1), "the largest of the shards' scales")
 _JOINED = "moves narrow data, under the largest of the shards' scales or with those of its blocks"
 _IN_FLOAT32 = (

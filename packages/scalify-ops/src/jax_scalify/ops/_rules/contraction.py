@@ -9,21 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
 
-from jax_scalify import Pow2RoundMode
 from jax_scalify.extend import (
     Limit,
     Op,
     Rule,
     Value,
+    activation,
+    bfloat16_product,
     blocks,
     derive,
     few_vectors_dot,
     float_scale,
+    fp8_dot,
     is_filled,
     narrow_dot,
-    peak,
-    pow2_round,
     rebind,
     result_storage,
     scaled_product,
@@ -31,9 +33,14 @@ from jax_scalify.extend import (
 )
 
 from .._scales import factor_scale
-from . import normalisation, transposes
+from . import transposes
 
 _FLOAT32 = np.dtype(np.float32)
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+_SMALL = 4096  # entries
+_TINY = 256  # entries of a result, such as an inner product, that gains nothing from 16 bits
+_DOMINANT = 16  # how many times larger than all else an operand is, if reading it is the whole cost, as in decoding
+_ROUNDING = 1 + 2.0**-6  # what three roundings to bfloat16 can add
 _GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 
 
@@ -41,13 +48,11 @@ _GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 class _Geometry:
     """How many products add up in a result, and for each operand, its axes that are axes of the result.
 
-    Only a scale that varies along those alone can be taken out of the sum. `paired` gives, for each axis of
-    the second operand that meets one of the first index by index, that axis.
+    Only a scale that varies along those alone can be taken out of the sum.
     """
 
     terms: int
     kept: tuple[dict[int, int], dict[int, int]]
-    paired: dict[int, int]
 
 
 def _dot_geometry(op: Op) -> _Geometry:
@@ -57,20 +62,18 @@ def _dot_geometry(op: Op) -> _Geometry:
         free = [axis for axis in range(len(shape)) if axis not in (*summed, *shared)]
         kept.append({axis: i for i, axis in enumerate(shared)} | {axis: position + i for i, axis in enumerate(free)})
         position += len(free)
-    paired = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
-    return _Geometry(math.prod(shapes[0][axis] for axis in contracted[0]), (kept[0], kept[1]), paired)
+    return _Geometry(math.prod(shapes[0][axis] for axis in contracted[0]), (kept[0], kept[1]))
 
 
 def _conv_geometry(op: Op) -> _Geometry:
     (image, kernel, out), shape = op.params["dimension_numbers"], op.in_avals[1].shape
     batch = {image[0]: out[0]} if op.params["batch_group_count"] == 1 else {}
-    paired = {kernel[1]: image[1]} if batch and op.params["feature_group_count"] == 1 else {}
-    return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}), paired)
+    return _Geometry(math.prod(shape[axis] for axis in kernel[1:]), (batch, {kernel[0]: out[1]}))
 
 
 def _ragged_geometry(op: Op) -> _Geometry:
     (contracted, _), _ = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}), {})
+    return _Geometry(math.prod(op.in_avals[0].shape[axis] for axis in contracted), ({}, {}))
 
 
 def _dot(op: Op, *_: Any) -> Any:
@@ -82,29 +85,91 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
     pair = op.operands[:2]
     root = math.sqrt(max(geometry.terms, 1))
     expected = op.scale(lambda a, b: a * b * root, *(factor_scale(op, x) for x in pair))
-    layout = _result_blocks(op, geometry)
+    result = partial(op.result, expected=expected, blocks=_result_blocks(op, geometry))
     held_narrow = all(isinstance(x, Value) and x.held.dtype.itemsize < 4 for x in pair)
-    if not jnp.issubdtype(op.dtype(), jnp.floating) or not (op.storage.itemsize < 4 or held_narrow):
-        return op.result(op.compute()[0], expected=expected, blocks=layout)
+    is_narrow = jnp.issubdtype(op.dtype(), jnp.floating) and (op.storage.itemsize < 4 or held_narrow)
+    if not is_narrow or (not held_narrow and _must_be_exact(op, geometry)):
+        return result(op.compute()[0])
     if (y := _decoding(op, geometry)) is not None:
-        return op.result(y, expected=expected, blocks=layout)
+        return result(y)
     if op.keeps_plain:
         return _with_plain_activations(op, geometry)
 
     dtype = result_storage(op.storage if op.storage.itemsize < 4 else pair[0].held.dtype)
     a, b = (x if isinstance(x, Value) else Value(_FLOAT32, dtype, None, jnp.asarray(x, _FLOAT32)) for x in pair)
-    if not all(map(_factors, (a, b), geometry.kept)):
-        (kept_a, kept_b), paired = geometry.kept, geometry.paired
-        if not (_factors(a, [*kept_a, *paired.values()]) and _factors(b, [*kept_b, *paired])):
-            # Merging these scales would drop terms that are small in one operand and large in the other.
-            return op.result(op.compute()[0], expected=expected, blocks=layout)
-        a, b = _balanced(geometry, a, b)
-    a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
-    direct = op.name == "dot_general" and {a.held.dtype, b.held.dtype} <= _GEMM_FP8
-    scales = [_scale_on_result(x, kept, len(op.shape())) for x, kept in zip((a, b), geometry.kept, strict=True)]
-    y = _accumulate(op, a.held, b.held, None if direct else dtype, scales, _is_rounded(a) and _is_rounded(b))
-    y = y.astype(op.dtype() if op.dtype().itemsize > 4 else _FLOAT32)
-    return op.result(y, expected=expected, limit=_limit(a, b, geometry.terms, _sums_rows(op)), blocks=layout)
+    if _reads_as_stored(op, geometry, a, b, dtype):
+        a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
+        scales = [_scale_on_result(x, kept, len(op.shape())) for x, kept in zip((a, b), geometry.kept, strict=True)]
+        y = _accumulate(op, a.held, b.held, None if _is_fp8(op, a, b) else dtype, scales, _is_rounded(a, b))
+        y = y.astype(op.dtype() if op.dtype().itemsize > 4 else _FLOAT32)
+        return result(y, limit=_limit(a, b, geometry.terms))
+    y = _in_16_bits(op, geometry, a, b)
+    return activation(result(y, limit=_limit(a, b, geometry.terms)), pair)
+
+
+def _must_be_exact(op: Op, geometry: _Geometry) -> bool:
+    """Whether the program asks for float32's precision, or the product sums nothing and is a multiplication."""
+    precision = op.params["precision"]
+    is_highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+    return (is_highest and all(aval.dtype.itemsize >= 4 for aval in op.in_avals[:2])) or geometry.terms == 1
+
+
+def _reads_as_stored(op: Op, geometry: _Geometry, a: Value, b: Value, dtype: np.dtype) -> bool:
+    """Whether the product takes its operands in their storage's dtype, and writes float32.
+
+    FP16 operands can write only FP16 or float32, and data that fills its range would overflow the first. So any other
+    product casts them to bfloat16. That costs a pass, which a small result does not repay.
+    """
+    stored = [x.held.dtype.itemsize < 4 and _factors(x, kept) for x, kept in zip((a, b), geometry.kept, strict=True)]
+    entries = math.prod(op.shape())
+    if op.dtype().itemsize > 4 or (all(stored) and (entries < _SMALL or _must_be_exact(op, geometry))):
+        return True
+    pairs = zip(stored, (a, b), (b, a), strict=True)
+    return any(is_stored and x.size >= _DOMINANT * (other.size + entries) > _SMALL for is_stored, x, other in pairs)
+
+
+def _in_16_bits(op: Op, geometry: _Geometry, a: Value, b: Value) -> jax.Array:
+    """The product by a kernel that writes bfloat16. A scale that is taken out of the sum is applied by its reader."""
+    direct = _is_fp8(op, a, b) and all(map(_factors, (a, b), geometry.kept))
+    operands, scales = [], []
+    for x, kept, given in zip((a, b), geometry.kept, op.operands, strict=False):
+        # The cast of FP16 weights applies their scale on the way, and the result then needs no kernel for it.
+        if x.packed is not None and _factors(x, kept) and not (x.held.dtype.itemsize > 1 and _is_rounded(x)):
+            operands.append(x.held)
+            scales.append(_scale_on_result(x, kept, len(op.shape())))
+        else:
+            operands.append(x.narrow(_BFLOAT16).data if op.is_mask(given) and x.packed is None else x.wide())
+    if direct:
+        y = fp8_dot(*operands, op.params["dimension_numbers"], _precision(op), op.params.get("out_sharding"))
+    else:
+        asks_for_more = op.dtype().itemsize > max(2, *(aval.dtype.itemsize for aval in op.in_avals[:2]))
+        wide_result = asks_for_more or math.prod(op.shape()) < _TINY
+        y = bfloat16_product(_Multiply.of(op), *operands, *op.operands[2:], wide_result=wide_result)
+    return _scaled(y, scales)
+
+
+@dataclass(frozen=True)
+class _Multiply:
+    """The primitive of an operation, for operands of any dtype."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(op: Op) -> "_Multiply":
+        return _Multiply(op.eqn.primitive, tuple((op.params | {"precision": _precision(op)}).items()))
+
+    def __call__(self, *operands: jax.Array, dtype: np.dtype) -> jax.Array:
+        return self.primitive.bind(*operands, **dict(self.params, preferred_element_type=dtype))
+
+
+def _is_fp8(op: Op, a: Value, b: Value) -> bool:
+    return op.name == "dot_general" and {a.held.dtype, b.held.dtype} <= _GEMM_FP8
+
+
+def _scaled(y: jax.Array, scales: list[jax.Array]) -> jax.Array:
+    are_scalars = [(scale.shape, scale.dtype) for scale in scales] == [((), _FLOAT32)] * 2
+    return scaled_product(y, *scales) if are_scalars and y.dtype == _FLOAT32 else math.prod(scales, start=y)
 
 
 def _decoding(op: Op, geometry: _Geometry) -> jax.Array | None:
@@ -125,11 +190,14 @@ def _precision(op: Op) -> Any:
     return op.params["precision"] if isinstance(op.params["precision"], tuple) else None
 
 
-def _is_rounded(x: Value) -> bool:
-    """Whether `x` was rounded from float32 under one scale. Parts that a user chose may stand for any magnitude."""
-    packed: Any = x.packed
-    one_scale = packed.block_shape is None and x.dtype.itemsize <= 4 and x.held.dtype.itemsize < 4
-    return one_scale and (not x.settled or is_filled(packed))
+def _is_rounded(*values: Value) -> bool:
+    """Whether each was rounded from float32 under one scale. Parts that a user chose may stand for any magnitude."""
+
+    def one(x: Any) -> bool:
+        one_scale = x.packed.block_shape is None and x.dtype.itemsize <= 4 and x.held.dtype.itemsize < 4
+        return one_scale and (not x.settled or is_filled(x.packed))
+
+    return all(map(one, values))
 
 
 def _accumulate(
@@ -150,8 +218,7 @@ def _accumulate(
     else:
         operands = [a.astype(dtype), b.astype(dtype), *op.operands[2:]]
         y = rebind(op.eqn, operands, precision=precision, preferred_element_type=total)[0]
-    are_scalars = [(scale.shape, scale.dtype) for scale in scales] == [((), y.dtype)] * 2
-    return scaled_product(y, *scales) if are_scalars and total == _FLOAT32 else math.prod(scales, start=y)
+    return _scaled(y, scales)
 
 
 def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
@@ -161,6 +228,8 @@ def _with_plain_activations(op: Op, geometry: _Geometry) -> jax.Array:
         return op.compute()[0].astype(op.dtype())
     a, b = (activations, weights.held) if side else (weights.held, activations)
     scale = _scale_on_result(weights, kept, len(op.shape()))
+    if activations.dtype == _BFLOAT16 and weights.size < _DOMINANT * (activations.size + math.prod(op.shape())):
+        return (bfloat16_product(_Multiply.of(op), a, b, *op.operands[2:]) * scale).astype(op.dtype())
     return _accumulate(op, jnp.asarray(a), jnp.asarray(b), activations.dtype, [scale]).astype(op.dtype())
 
 
@@ -170,23 +239,6 @@ def _held_blocks(x: Value) -> Any:
 
 def _factors(x: Value, kept: Container[int]) -> bool:
     return all(b < 0 or axis in kept for axis, b in enumerate(_held_blocks(x) or ()))
-
-
-def _balanced(geometry: _Geometry, a: Value, b: Value) -> tuple[Value, Value]:
-    """Scales that vary along the contraction cannot be taken out of it. Move them all into one operand.
-
-    Each term `a[k] * b[k]` stays as it is. Then a scale for each row of `a` and column of `b` loses
-    only terms that are negligible in their sum.
-    """
-    (kept_a, kept_b), shared = geometry.kept, geometry.paired
-    values = b.wide()
-    size = peak(values, tuple(1 if axis in shared else -1 for axis in range(values.ndim)))
-    size = jnp.clip(pow2_round(blocks.replicated(size), Pow2RoundMode.DOWN), 2.0**-126, 2.0**126)
-
-    def by_rows(x: Value, values: jax.Array, kept: Container[int]) -> Value:
-        return Value(x.dtype, x.storage, None, values, tuple(1 if axis in kept else -1 for axis in range(values.ndim)))
-
-    return by_rows(a, a.wide() * _move_axes(size, shared, len(a.shape)), kept_a), by_rows(b, values / size, kept_b)
 
 
 def _narrowed(x: Value, kept: dict[int, int], dtype: np.dtype) -> Value:
@@ -220,23 +272,12 @@ def _result_blocks(op: Op, geometry: _Geometry) -> Any:
     return blocks.common(layouts)
 
 
-def _sums_rows(op: Op) -> bool:
-    """Whether it sums along the rows of a normalised operand, whose limit is their length."""
-    summed = op.params["dimension_numbers"][0] if op.name == "dot_general" else ()
-    pairs = zip(op.operands, summed, strict=False)
-    return any(normalisation.bounds_rows(x) and tuple(axes) == (len(x.shape) - 1,) for x, axes in pairs)
-
-
-def _limit(a: Value, b: Value, terms: int, by_length: bool) -> Limit | None:
-    """K terms are at most K times the largest; with random signs and peaks of 6 RMS, about sqrt(K) / 8 times.
-
-    Given the length of one operand's rows, sqrt(K) takes the place of K, by Cauchy and Schwarz.
-    """
+def _limit(a: Value, b: Value, terms: int) -> Limit | None:
+    """K terms are at most K times the largest; with random signs and peaks of 6 RMS, about sqrt(K) / 8 times."""
     if a.limit is None or b.limit is None or _held_blocks(a) or _held_blocks(b):
         return None
-    factor, slack = (math.sqrt(terms), 2.0) if by_length else (float(terms), math.log2(max(terms, 1)) / 2 + 3)
-    bound = derive(lambda a, b: a * factor * b, a.limit.bound, b.limit.bound)
-    return Limit.of(bound, a.limit.slack + b.limit.slack + slack, contraction=True)
+    bound = derive(lambda a, b: a * (terms * _ROUNDING) * b, a.limit.bound, b.limit.bound)
+    return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 3, contraction=True)
 
 
 _DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, float32 accumulation"

@@ -1,0 +1,94 @@
+"""Which values lie in memory as bfloat16.
+
+An activation follows from a product, and so is no more exact than that product's narrow operands. Rounding it loses
+little, and bfloat16 needs no scale. Weights, moments and the statistics of a row are no activations, and stay exact.
+
+XLA fuses a chain of elementwise operations into the kernel that reads it. It writes a value to memory only where
+several operations read it, and computing it again would cost more. Those values are rounded, for all their readers.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeGuard
+
+from ._bfloat16 import rounded
+from ._dtypes import FLOAT32
+from ._value import Lineage, Value
+from ._walk import current_site
+
+SMALL = 4096  # entries; fewer are not worth their rounding
+# A result with fewer entries than this share of its operand's is a statistic, such as a row's mean.
+_STATISTIC = 1 / 8
+_MOST_READS = 16  # more make no difference, and a long chain would take quadratic time
+_VIEWS = frozenset({"reshape", "squeeze", "transpose", "copy", "name", "stop_gradient", "reduce_precision", "pvary"})
+
+
+def activation(y: Any, operands: Sequence[Any] = ()) -> Any:
+    """Mark `y`, which a rule computed from `operands` by a kernel with a 16-bit result, as an activation.
+
+    What follows from an activation entry by entry may then lie in memory as bfloat16.
+    """
+    if not isinstance(y, Value):
+        return y
+    update = _is_update([x for x in operands if isinstance(x, Value)])
+    return y.but(lineage=Lineage({object(): _size(y)}, activation=not update, rounded=True, update=update))
+
+
+def is_large(x: Any) -> TypeGuard[Value]:
+    """Whether `x` is a value that is stored narrow, and is worth its rounding."""
+    return isinstance(x, Value) and x.is_narrow and x.dtype.itemsize <= 4 and _size(x) >= SMALL
+
+
+def is_activation(x: Any) -> TypeGuard[Value]:
+    """Whether `x` is an activation that is worth keeping in bfloat16."""
+    return is_large(x) and lineage(x).activation
+
+
+def is_costly(x: Any) -> bool:
+    """Whether `x` is an activation that costs more to compute again than to read from memory."""
+    return is_activation(x) and x.held.dtype == FLOAT32 and sum(lineage(x).reads.values()) > 1.5 * _size(x)
+
+
+def in_memory(x: Value) -> Value:
+    """The activation `x`, rounded where the device gains by that."""
+    return activation(replace(x, packed=None, unrounded=rounded(x.wide())))
+
+
+def joined(lineages: Sequence[Lineage]) -> Lineage:
+    """The lineage of what one of several branches wrote to memory."""
+    update = any(each.update for each in lineages)
+    return Lineage(activation=not update and any(each.activation for each in lineages), update=update)
+
+
+def traced(name: str, operands: Sequence[Value], results: Sequence[Any]) -> list[Any]:
+    """The `results` of the primitive `name`, each with its lineage unless its rule gave it one."""
+    return [_traced(name, operands, y) if isinstance(y, Value) and y.lineage is None else y for y in results]
+
+
+def _traced(name: str, operands: Sequence[Value], y: Value) -> Value:
+    size, update = _size(y), _is_update(operands)
+    if size < SMALL or update:
+        y.lineage = Lineage(update=update)
+        return y
+    sources = [lineage(x) for x in operands if size >= _STATISTIC * _size(x)]
+    reads = {key: min(n, size) for source in sources for key, n in source.reads.items() if n >= _STATISTIC * size}
+    reads = dict(itertools.islice(reads.items(), _MOST_READS)) if sources else {object(): size}
+    descends = any(source.activation for source in sources) or (name == "gather" and y.packed is not None)
+    y.lineage = Lineage(reads, descends, rounded=name in _VIEWS and lineage(operands[0]).rounded)
+    ends_kernel = name.startswith(("reduce_", "select_and_")) and name != "reduce_precision"
+    return in_memory(y) if ends_kernel and is_activation(y) else y
+
+
+def lineage(x: Value) -> Lineage:
+    if x.lineage is None:
+        x.lineage = Lineage({object(): _size(x)})
+    return x.lineage
+
+
+def _is_update(operands: Sequence[Value]) -> bool:
+    return not current_site().backward and any(x.backward or lineage(x).update for x in operands)
+
+
+def _size(x: Value) -> int:
+    return x.size if isinstance(x.size, int) else 0  # a symbolic size cannot be compared

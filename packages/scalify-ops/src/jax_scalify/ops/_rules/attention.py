@@ -1,0 +1,38 @@
+"""Fused attention. cuDNN gets the values themselves in bfloat16, which needs no scale and no measurement."""
+
+from typing import Any
+
+from jax_scalify.extend import Op, Rule, Value, activation, wide
+
+
+def _result(op: Op, y: Any, index: int) -> Any:
+    result = op.result(wide(y), index)
+    # The softmax has used up any mask constant in the bias.
+    return activation(result.but(masked=False), op.operands) if isinstance(result, Value) else result
+
+
+def _forward(op: Op, *_: Any) -> list[Any]:
+    y, *statistics = op.compute()
+    # The backward pass takes exponentials of these, so they stay in float32 wherever they are stored.
+    return [_result(op, y, 0), *(Value(x.dtype, x.dtype, None, x) for x in statistics)]
+
+
+def _backward(op: Op, *_: Any) -> list[Any]:
+    return [_result(op, y, i) for i, y in enumerate(op.compute())]
+
+
+def _layer(op: Op, *operands: Any) -> list[Any]:
+    """The attention of `jsa.nn`, which brings its definition, `plain`, and a form for narrow queries, keys and values."""
+    narrow = any(x.is_narrow if isinstance(x, Value) else x.dtype.itemsize == 2 for x in operands[:3])
+    if not narrow or op.params["on_narrow"] is None:
+        return op.interpreter.run(op.params["plain"], operands)
+    return [_result(op, y, i) for i, y in enumerate(op.params["on_narrow"](*map(wide, operands)))]
+
+
+_IN_BFLOAT16 = "cuDNN runs on the values in bfloat16"
+
+RULES = {
+    "dot_product_attention_fwd_wrapper": Rule(_forward, _IN_BFLOAT16),
+    "dot_product_attention_bwd_wrapper": Rule(_backward, _IN_BFLOAT16),
+    "fused_attention": Rule(_layer, "as cuDNN's attention if the storage is narrow; otherwise interpreted in place"),
+}

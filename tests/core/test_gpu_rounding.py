@@ -1,0 +1,111 @@
+"""What a GPU keeps in bfloat16 and what it keeps exact, run on the CPU with `gpu_rounding`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import error, half, normal, value
+
+import jax_scalify as jsa
+
+X, W = normal(0, 128, 64), normal(1, 64, 64) / 8
+BFLOAT16 = 2.0**-8
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu():
+    with jsa.ScalifyConfig(gpu_rounding=True):
+        yield
+
+
+def run(fn, *args):
+    """The results before they are stored."""
+    return jax.jit(jsa.scalify(lambda *args: jax.tree.map(jsa.extend.unscaled, fn(*args))))(*args)
+
+
+def is_bfloat16(x):
+    return np.array_equal(x, np.asarray(x).astype(jnp.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("matmul", [jnp.matmul, jsa.fp8.autocast(jnp.matmul), jsa.fp8.autocast(jnp.matmul, "mxfp8")])
+def test_the_setting_decides_what_a_product_writes_on_a_cpu(matmul):
+    assert is_bfloat16(run(matmul, X, half(W)))
+    with jsa.ScalifyConfig():
+        assert is_bfloat16(run(matmul, X, half(W))) == (jax.default_backend() != "cpu")
+
+
+def test_the_setting_must_be_a_boolean():
+    with pytest.raises(TypeError, match="True or False"):
+        jsa.ScalifyConfig(gpu_rounding="yes")
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 1.0, 2.0**100])
+def test_a_product_needs_no_scale_at_any_size(size):
+    w = half(W * 2.0**20)
+    assert error(run(jnp.matmul, X * size, w), value(X * size) @ value(w)) < BFLOAT16
+
+
+def test_fp8_scales_whose_product_is_out_of_range():
+    x, w = jnp.full((16, 512), 2.0**-64), jnp.full((512, 16), 2.0**-66)
+    np.testing.assert_array_equal(jax.jit(jsa.fp8.autocast(jnp.matmul))(x, w), np.full((16, 16), 2.0**-121))
+
+
+def test_the_highest_precision_is_kept():
+    x, w = half((X, W))
+    assert error(run(lambda x, w: jnp.matmul(x * 3, w, precision="highest"), x, w), 3 * value(x) @ value(w)) < 1e-6
+
+
+def test_a_float32_result_that_was_asked_for_is_kept():
+    x, w = X.astype(jnp.float8_e4m3fn), W.astype(jnp.float8_e4m3fn)
+    y = jsa.fp8.dot_general(x, w, (((1,), (0,)), ((), ())), preferred_element_type=jnp.float32)
+    assert error(y, value(x) @ value(w)) < 2e-4  # cuBLASLt's fast accumulation keeps 13 bits
+
+
+def test_weights_and_their_updates_are_not_rounded():
+    def step(w, x):
+        moment = 0.1 * jax.grad(lambda w: jnp.mean(jnp.square(x @ w)))(w) + w
+        return w - 1e-3 * moment / (1 + jnp.abs(moment))
+
+    w = half(W)
+    assert error(run(step, w, X), step(jsa.asarray(w), X)) < 1e-6
+
+
+def test_rounding_keeps_what_is_finite_finite_and_the_rest_as_it_is():
+    top = np.finfo(np.float32).max
+    x = np.array([top, -top, np.inf, -np.inf, np.nan, 1 + 2.0**-8, 1 + 3 * 2.0**-8, 2.0**-126, -0.0], np.float32)
+    want = np.where(np.abs(x) == top, np.sign(x) * float(jnp.finfo(jnp.bfloat16).max), x).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(value(jsa.extend.to_bfloat16(x)), value(want))
+
+
+def attention(w, x):
+    scores = (x @ w) @ x.T / 8 + jnp.where(jnp.tri(len(x), dtype=bool), 0, jnp.finfo(jnp.float32).min)
+    return x + jax.nn.softmax(scores) @ x
+
+
+BORDERS = {
+    "none": attention,
+    "remat": jax.checkpoint(attention),
+    "cond": lambda w, x: lax.cond(w[0, 0] > -9, attention, lambda w, x: x, w, x),
+    "scan": lambda w, x: lax.scan(lambda x, _: (attention(w, x) / 2, None), x, length=2)[0],
+    "vmap": lambda w, x: jax.vmap(attention, (None, 0))(w, jnp.stack([x, x / 2])),
+}
+
+
+@pytest.mark.parametrize("border", BORDERS)
+@pytest.mark.parametrize("factor", [1.0, 2.0**-60])
+def test_gradients_are_right_across_a_border(border, factor):
+    gradient = jax.grad(lambda w, x: factor * jnp.sum(jnp.square(BORDERS[border](w, x @ w))))
+    w = half(W)
+    with jax.default_matmul_precision("highest"):
+        want = gradient(jsa.asarray(w), X)
+    assert error(run(gradient, w, X), want) < 4 * BFLOAT16
+
+
+def test_a_long_loop_adds_small_steps_to_an_activation():
+    def total(w, x):
+        y = x @ w
+        return lax.fori_loop(0, 1000, lambda _, sum: sum + y / 1000, y)
+
+    w = half(W)
+    assert error(run(total, w, X), 2 * value(X) @ value(w)) < 2 * BFLOAT16

@@ -1,0 +1,144 @@
+"""What XLA's GPU compiler makes of a step, at a small size: its GEMMs, its buffers and its branches."""
+
+import importlib.util
+import re
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from benchmarks import llama, roofline
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_scalify as jsa
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.cuda,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"),
+]
+
+# Every activation is larger than any weight, and every GEMM too large for XLA to split its sum.
+SMALL = llama.Config(width=512, hidden=1024, heads=4, groups=2, batch=32, length=256)
+TOKENS, WIDTH = 8192, 512
+ACTIVATION = TOKENS * WIDTH // 2
+DENSE_LAYERS = 7
+
+
+def check(kernels, activation=ACTIVATION):
+    """No branch, no activation in float32, and no GEMM on float32. Returns how many GEMMs have operands of each width."""
+    assert "conditional" not in {kernel.op for kernel in kernels}
+    assert [(str(x), k.source) for k in kernels for x in k.results if x.bits >= 32 and x.size >= activation] == []
+    widths = Counter(gemm.bits for kernel in kernels for gemm in kernel.gemms)
+    assert widths and max(widths) <= 16
+    return widths
+
+
+def step_kernels(name, config=SMALL, gpu=roofline.H100, triton=False):
+    step, start = llama.contender(name, config)
+    batch = jax.eval_shape(lambda: llama.tokens(config))
+    compiled = roofline.compile_for(gpu, step, jax.eval_shape(start, batch), batch, triton=triton, donate_argnums=0)
+    return roofline.kernels(compiled, gpu)
+
+
+def share_in_fp8(kernels):
+    gemms = [gemm for kernel in kernels for gemm in kernel.gemms]
+    return sum(gemm.flops for gemm in gemms if gemm.bits == 8) / sum(gemm.flops for gemm in gemms)
+
+
+@pytest.mark.parametrize("triton", [False, True], ids=["cuBLAS", "Triton"])
+@pytest.mark.parametrize("name", ["scalify", "scalify+autocast"])
+def test_the_step_has_narrow_gemms_and_no_wide_buffer(name, triton):
+    kernels = step_kernels(name, triton=triton)
+    check(kernels)
+    assert share_in_fp8(kernels) > 0.8 if "autocast" in name else share_in_fp8(kernels) == 0
+    if not triton:  # which sums the pieces of a weight's gradient in float32
+        assert {kernel.results[0].dtype for kernel in kernels if kernel.gemms} == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("scalify+autocast", {"layers": 2, "scan": True, "norm": "layer", "activation": "gelu", "bias": True}),
+        ("scalify+autocast", {"remat": True, "activation": "geglu"}),
+        ("scalify", {"layers": 2, "scan": True, "remat": True, "activation": "relu2"}),
+        ("scalify+propagated", {}),
+        ("scalify+block", {}),
+    ],
+    ids=str,
+)
+def test_other_models_and_recipes(name, changes):
+    check(step_kernels(name, replace(SMALL, **changes)))
+
+
+def mlp(w, x):
+    return x + jax.nn.gelu(x @ w[0]) @ w[1]
+
+
+def gradient_kernels(block, gpu=roofline.H100, x_shape=(TOKENS, WIDTH), w_shape=(WIDTH, WIDTH), **options):
+    def loss(w, x):
+        return jnp.mean(jnp.square(block(w, block(w, x))))
+
+    w, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (w_shape, x_shape))
+    args = jax.eval_shape(lambda *args: jsa.quantize(args, jnp.float16), [w, w], x)
+    return roofline.kernels(roofline.compile_for(gpu, jsa.scalify(jax.grad(loss)), *args, **options), gpu)
+
+
+def test_what_crosses_a_branch_is_narrow():
+    kernels = gradient_kernels(lambda w, x: lax.cond(w[0][0, 0] > 0, mlp, lambda w, x: x @ w[0], w, mlp(w, x)))
+    check([kernel for kernel in kernels if kernel.op != "conditional"])
+
+
+@pytest.mark.parametrize("parallel", ["data", "tensor"])
+def test_what_crosses_shards_is_narrow(parallel):
+    mesh = roofline.H100.mesh(2)
+    if parallel == "data":
+        block = jax.shard_map(mlp, mesh=mesh, in_specs=(P(), P("gpu")), out_specs=P("gpu"))
+    else:
+        split = [P(None, "gpu"), P("gpu")], P()
+        block = jax.shard_map(lambda w, x: lax.psum(mlp(w, x), "gpu"), mesh=mesh, in_specs=split, out_specs=P())
+    whole = NamedSharding(mesh, P())
+    check(gradient_kernels(block, in_shardings=whole, out_shardings=whole), ACTIVATION // 2)
+
+
+@pytest.mark.parametrize(("recipe", "bits"), [(None, {16}), ("current", {8})])
+def test_the_compiler_gathers_narrow_weights(recipe, bits):
+    mesh = roofline.H100.mesh(4)
+    rows, whole = NamedSharding(mesh, P("gpu")), NamedSharding(mesh, P())
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((TOKENS, WIDTH), (WIDTH, WIDTH))]
+    args = jax.eval_shape(lambda *args: jsa.quantize(args, jnp.float16), *shapes)
+    matmul = jsa.fp8.autocast(jnp.matmul, recipe) if recipe else jnp.matmul
+    step = jsa.scalify(jax.grad(lambda x, w: jnp.sum(jnp.tanh(matmul(x, w))), (0, 1)))
+    placed = jax.tree.map(lambda x: rows if x.ndim else whole, args)
+    text = roofline.compile_for(roofline.H100, step, *args, in_shardings=placed, out_shardings=placed).as_text()
+    gathered = re.findall(r"= \(?[a-z]+(\d+)\w*\[([\d,]+)\].* all-gather(?:-start)?\(", text)
+    assert {int(width) for width, _ in gathered} == bits
+    assert not any(str(TOKENS) in shape for _, shape in gathered)
+
+
+@pytest.mark.parametrize(("recipe", "native"), [("block", 8), ("mxfp8", 8), ("mxfp6", 8), ("mxfp4", 4), ("nvfp4", 4)])
+def test_blocks_take_a_16_bit_gemm_on_an_h100_and_the_native_one_on_a_b200(recipe, native):
+    block = jsa.fp8.autocast(lambda w, x: x @ w[0], recipe)
+    assert set(check(gradient_kernels(block))) == {16}
+    on_b200 = gradient_kernels(block, roofline.B200, (32, TOKENS // 32, WIDTH), triton=True)
+    assert set(check(on_b200)) == {native if jax.__version_info__ >= (0, 12) else 16}
+
+
+def test_a_b200_without_triton_takes_a_16_bit_gemm():
+    assert set(check(gradient_kernels(jsa.fp8.autocast(mlp, "mxfp8"), roofline.B200))) == {16}
+
+
+@pytest.mark.parametrize("recipe", [None, "current", "mxfp8"])
+def test_convolutions_read_and_write_16_bits(recipe):
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    converted = jsa.fp8.autocast(convolve, recipe) if recipe else convolve
+    step = jsa.scalify(jax.grad(lambda x, w: jnp.sum(jnp.tanh(converted(x, w))), (0, 1)))
+    args = jsa.quantize((jnp.ones((8, 16, 16, 32)), jnp.ones((3, 3, 32, 32))), jnp.float16)
+    text = jax.jit(step).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert [re.findall(r"x([a-z]+\d+)>", line) for line in lines] == [["bf16"] * 3] * 3
