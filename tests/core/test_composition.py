@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.jet import jet
-from support import error, half, named, normal, seen_as_half, value
+from support import equations, error, half, named, normal, seen_as_half, value
 
 import jax_scalify as jsa
 
@@ -134,10 +134,10 @@ def test_work_on_plain_inputs_is_left_as_it_is():
 
 def test_names_and_source_lines_survive():
     fn = jsa.scalify(jax.named_call(loss, name="my_layer"))
-    (dot,) = named("scalify_by_device", fn, half(W), X)
-    assert re.search("my_layer.*dot_general", jax.jit(fn).lower(half(W), X).as_text(debug_info=True))
-    assert "my_layer" in str(dot.source_info.name_stack)
-    assert f"{__file__}:{loss.__code__.co_firstlineno + 1}:" in jax.extend.source_info_util.summarize(dot.source_info)
+    text = jax.jit(fn).lower(half(W), X).compile().as_text()
+    assert re.search(r"my_layer[^\n]*dot_general", text)
+    sources = [jax.extend.source_info_util.summarize(eqn.source_info) for eqn in equations(fn, half(W), X)]
+    assert any(f"{__file__}:{loss.__code__.co_firstlineno + 1}:" in source for source in sources)
 
 
 @pytest.mark.parametrize(

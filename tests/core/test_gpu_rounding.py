@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import error, half, normal, value
+from support import error, half, named, normal, value
 
 import jax_scalify as jsa
 
@@ -47,8 +47,8 @@ def test_a_product_needs_no_scale_at_any_size(size):
 
 
 def test_fp8_scales_whose_product_is_out_of_range():
-    x, w = jnp.full((16, 512), 2.0**-64), jnp.full((512, 16), 2.0**-66)
-    np.testing.assert_array_equal(jax.jit(jsa.fp8.autocast(jnp.matmul))(x, w), np.full((16, 16), 2.0**-121))
+    x, w = jnp.full((16, 512), 2.0**-60), jnp.full((512, 16), 2.0**-62)
+    np.testing.assert_array_equal(jax.jit(jsa.fp8.autocast(jnp.matmul))(x, w), np.full((16, 16), 2.0**-113))
 
 
 def test_the_highest_precision_is_kept():
@@ -109,3 +109,14 @@ def test_a_long_loop_adds_small_steps_to_an_activation():
 
     w = half(W)
     assert error(run(total, w, X), 2 * value(X) @ value(w)) < 2 * BFLOAT16
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("outer", [lambda y: y, jnp.sin], ids=["plain cotangent", "scaled cotangent"])
+def test_the_gradient_of_one_entry_a_row_needs_no_scatter(mode, axis, outer):
+    x = half(normal(2, 16, 20, 24))
+    labels = np.expand_dims(np.random.RandomState(0).randint(-30, 30, np.delete(x.shape, axis)), axis)
+    gradient = jax.grad(lambda x: jnp.nansum(outer(jnp.nan_to_num(jnp.take_along_axis(x, labels, axis, mode=mode)))))
+    assert not named("scatter-add", jsa.scalify(gradient), x)
+    np.testing.assert_allclose(run(gradient, x), gradient(jsa.asarray(x)), atol=1e-6)

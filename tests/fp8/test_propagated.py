@@ -102,7 +102,7 @@ def changed(index, value):
         (MLP, (X * 2.0**-20).at[1, 3].set(0).at[1, 3, 5].set(1e-3)),
         (MLP, (X * 2.0**-40).at[1, 4].set(X[1, 4])),
     ],
-    ids=["plain", "huge", "under epsilon", "small gain", "huge weights", "dead unit", "idle gain", "one spike", "one row"],
+    ids=["plain", "huge", "under epsilon", "small gain", "huge weights", "dead unit", "idle gain", "spike", "one row"],
 )
 def test_badly_scaled_inputs(run, params, x):
     assert error(run(params, x), with_gradient(params, x, mlp)) < 0.09

@@ -12,8 +12,8 @@ TINY = "--width 32 --hidden 32 --heads 2 --groups 1 --batch 2 --length 8 --round
 # Runs the tool where neither Scalify nor Qwix is installed.
 BARE = """
 import importlib.metadata as metadata, runpy, sys
-installed = metadata.distributions
-metadata.distributions = lambda: (d for d in installed() if "scalify" not in d.name or "site-" not in str(d.locate_file("")))
+everything, ours = metadata.distributions, {d.locate_file("") for d in metadata.distributions(name="scalify-core")}
+metadata.distributions = lambda: (d for d in everything() if "scalify" not in d.name or d.locate_file("") not in ours)
 sys.path[:] = [sys.argv[1].rpartition("/")[0], *(path for path in sys.path if "scalify-" not in path)]
 sys.modules["qwix"], sys.argv = None, sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")

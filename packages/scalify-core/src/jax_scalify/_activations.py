@@ -22,6 +22,11 @@ SMALL = 4096  # entries; fewer are not worth their rounding
 _STATISTIC = 1 / 8
 _MOST_READS = 16  # more make no difference, and a long chain would take quadratic time
 _VIEWS = frozenset({"reshape", "squeeze", "transpose", "copy", "name", "stop_gradient", "reduce_precision", "pvary"})
+# XLA would rather write the results of these to memory than compute them twice. Each counts as one more array to read.
+_SLOW = frozenset(
+    {"tanh", "erf", "erfc", "erf_inv", "log", "log1p", "expm1", "pow", "cbrt", "sin", "cos", "tan", "atan2"}
+    | {"sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan", "lgamma", "digamma", "concatenate"}
+)
 
 
 def activation(y: Any, operands: Sequence[Any] = ()) -> Any:
@@ -74,6 +79,7 @@ def _traced(name: str, operands: Sequence[Value], y: Value) -> Value:
     sources = [lineage(x) for x in operands if size >= _STATISTIC * _size(x)]
     reads = {key: min(n, size) for source in sources for key, n in source.reads.items() if n >= _STATISTIC * size}
     reads = dict(itertools.islice(reads.items(), _MOST_READS)) if sources else {object(): size}
+    reads |= {object(): size} if name in _SLOW else {}
     descends = any(source.activation for source in sources) or (name == "gather" and y.packed is not None)
     y.lineage = Lineage(reads, descends, rounded=name in _VIEWS and lineage(operands[0]).rounded)
     ends_kernel = name.startswith(("reduce_", "select_and_")) and name != "reduce_precision"

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 from . import _compat
 from ._activations import SMALL
 from ._dtypes import is_float
+from ._scatters import is_one_per_row
 from ._walk import calls_jax_function, producers
 
 _KEEP_CONSTANT = frozenset(
@@ -72,19 +73,20 @@ class Constants:
             self._masked.update((id(y), y) for y in floats)
 
 
-def _is_large_broadcast(eqn: JaxprEqn | None) -> bool:
-    if eqn is None or eqn.primitive.name != "broadcast_in_dim" or len(eqn.invars) != 1:
+def _is_large_broadcast(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "broadcast_in_dim" or len(eqn.invars) != 1:
         return False
     before, after = (aval.size for aval in _compat.avals([*eqn.invars, *eqn.outvars]))
     return isinstance(after, int) and after >= max(SMALL, 2 * before)
 
 
-def returns_broadcast(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` calls a function of JAX's that returns a large broadcast, as `where` does before a loop."""
+def hides_large_array(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls a function of JAX's that returns a broadcast or a scatter which need not lie in memory."""
     if not calls_jax_function(eqn):
         return False
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
-    return any(_is_large_broadcast(producers(jaxpr).get(var)) for var in jaxpr.outvars if not isinstance(var, Literal))
+    last = [producers(jaxpr).get(var) for var in jaxpr.outvars if not isinstance(var, Literal)]
+    return any(each is not None and (_is_large_broadcast(each) or is_one_per_row(each)) for each in last)
 
 
 def _writes_mask(jaxpr: Any) -> bool:

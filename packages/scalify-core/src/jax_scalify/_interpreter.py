@@ -9,12 +9,13 @@ from jax.extend.core import JaxprEqn, Var
 from . import _activations
 from ._compat import is_partial_sum, open_jaxpr
 from ._config import current_config
-from ._constants import Constants, returns_broadcast
+from ._constants import Constants, hides_large_array
 from ._op import Op, fallback
 from ._plugin_rules import run_rule
 from ._probes import observing
 from ._probing import Prober
 from ._registry import contributions
+from ._scatters import as_select, is_one_per_row
 from ._uses import Frame, is_kept, is_residual, is_shared
 from ._value import Cell, Value
 from ._walk import current_site, producers, reaches, rebind, walk
@@ -68,9 +69,9 @@ class Interpreter:
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if not self.needs_rule(eqn, operands):
-            if returns_broadcast(eqn):
+            if hides_large_array(eqn):
                 return self.run(eqn.params["jaxpr"], operands)
-            results = rebind(eqn, operands)
+            results = [as_select(eqn, *operands)] if is_one_per_row(eqn) else rebind(eqn, operands)
             self.constants.note(eqn, operands, results)
             return results
         if any(is_partial_sum(var.aval) for var in (*eqn.invars, *eqn.outvars)):

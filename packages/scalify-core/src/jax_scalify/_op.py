@@ -19,6 +19,7 @@ from ._constants import CLEAR_MASK
 from ._dtypes import is_float, is_narrow
 from ._lazy import Lazy, derive
 from ._pow2 import pow2_round
+from ._scatters import as_select, is_one_per_row
 from ._value import Limit, Value, common_storage, wide
 from ._widener import Widener
 
@@ -80,7 +81,10 @@ class Op:
 
     def compute(self, *operands: Any, **changes: Any) -> list[Any]:
         """Apply the primitive to the values of `operands` (by default its own), in at least float32."""
-        return _WIDENER.apply(self.eqn, [wide(x) for x in operands or self.operands], **changes)
+        arrays = [wide(x) for x in operands or self.operands]
+        if not changes and is_one_per_row(self.eqn):
+            return [as_select(self.eqn, *arrays)]
+        return _WIDENER.apply(self.eqn, arrays, **changes)
 
     def scale(self, formula: Callable[..., Any], *inputs: Lazy | None) -> Lazy | None:
         """A scale by the base rules: `formula` of the input scales, rounded as configured."""

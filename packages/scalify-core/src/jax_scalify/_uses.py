@@ -19,7 +19,10 @@ _outputs: weakref.WeakKeyDictionary[Any, dict[Var, list[int]]] = weakref.WeakKey
 
 def is_shared(frames: Sequence[Frame], var: Var) -> bool:
     """Whether more than one operation reads `var`, a variable of the last of the `frames`."""
-    return len(_read_by(frames, var)) + len(_returned_at(frames, var)) > 1
+    readers = _read_by(frames, var)
+    # What leaves for plain code is measured and cast there, as a rule.
+    leaves = any(eqn.primitive.name == "stop_scaling" for eqn in readers)
+    return leaves or len(readers) + len(_returned_at(frames, var)) > 1
 
 
 def is_residual(frames: Sequence[Frame], var: Var) -> bool:

@@ -157,7 +157,6 @@ def _encode(
     rounded = jnp.where(jnp.abs(x) > _FLOAT32_MAX, jnp.copysign(jnp.inf, x), rounded)
     if has_nan(element):
         return rounded.astype(element), False
-    finite = jnp.isfinite(rounded)
-    return jnp.where(finite, rounded, 0).astype(_E2M1 if element == _E2M1 else E4M3), geometry.block_max(
-        ~finite, blocks
-    )
+    finite = jnp.isfinite(x if saturate else rounded)  # XLA would write `rounded` to memory if two kernels read it
+    data = jnp.where(finite, rounded, 0).astype(_E2M1 if element == _E2M1 else E4M3)
+    return data, geometry.block_max(~finite, blocks)

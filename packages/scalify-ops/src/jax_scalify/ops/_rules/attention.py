@@ -22,7 +22,7 @@ def _backward(op: Op, *_: Any) -> list[Any]:
 
 
 def _layer(op: Op, *operands: Any) -> list[Any]:
-    """The attention of `jsa.nn`, which brings its definition, `plain`, and a form for narrow queries, keys and values."""
+    """The attention of `jsa.nn`, which brings its definition, `plain`, and a form for narrow operands."""
     narrow = any(x.is_narrow if isinstance(x, Value) else x.dtype.itemsize == 2 for x in operands[:3])
     if not narrow or op.params["on_narrow"] is None:
         return op.interpreter.run(op.params["plain"], operands)
