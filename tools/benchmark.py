@@ -21,6 +21,7 @@ PARTS = {
     "matvec": inference.matvec,
     "decoding": inference.decoding,
     "growth": growth.growth,
+    "leaves": growth.leaves,
     "tracing": growth.tracing,
 }
 ON_CPU, ON_GPU = Size(width=256, layers=4, batch=8, length=128), Size(width=4096, layers=4, batch=4, length=1024)

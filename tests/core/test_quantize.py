@@ -96,3 +96,13 @@ def test_tree_functions_keep_scaled_arrays_whole():
 def test_the_ends_of_float32_stay_finite(dtype):
     x = jnp.array([-1, 0, 1]) * jnp.finfo(jnp.float32).max
     np.testing.assert_allclose(jsa.quantize(x, dtype).to_array(), x, rtol=float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("shape", [(), (3, 5)])
+def test_many_small_results_are_stored_as_each_would_be_alone(shape):
+    state = jsa.quantize([normal(i, *shape) * 2.0 ** (i - 60) for i in range(70)], jnp.float16)
+    state[3:5] = jsa.quantize([jnp.zeros(shape), jnp.full(shape, jnp.inf)], jnp.float16)
+    step = jax.jit(jsa.scalify(lambda leaves: [3 * x for x in leaves]))
+    together, alone = step(state), [step([x])[0] for x in state]
+    assert jax.tree.structure(together) == jax.tree.structure(state)
+    jax.tree.map(np.testing.assert_array_equal, together, alone)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import jax_scalify as jsa
 
@@ -15,6 +16,7 @@ from .model import Size
 from .timing import Row, compile_anew, interleave, peak_bytes, ratio
 
 NAMES = ("FP32", "autocast", "scalify FP16")
+LEAVES = 5000
 
 
 def growth(size: Size, rounds: int) -> Iterator[Row]:
@@ -50,3 +52,25 @@ def tracing(size: Size, rounds: int) -> Iterator[Row]:
 
     times = interleave({"short": partial(trace, 50), "long": partial(trace, 500)}, rounds // 3 + 1)
     yield Row("Tracing a program ten times as long", ratio(times["long"], times["short"]), "12")
+
+
+def leaves(size: Size, rounds: int) -> Iterator[Row]:
+    """Trace and compile a step on a state of many small arrays, where no kernel is worth anything."""
+    optimizer, leaf = optax.adamw(1e-3), jax.ShapeDtypeStruct((16, 16), jnp.float32)
+    weights = [leaf] * (LEAVES // 3)
+
+    def train(state: Any) -> Any:
+        grads = jax.grad(lambda weights: sum(jnp.sum(w * w) for w in weights))(state[0])
+        updates, moments = optimizer.update(grads, state[1], state[0])
+        return optax.apply_updates(state[0], updates), moments
+
+    steps = {
+        "AdamW": (train, (weights, jax.eval_shape(optimizer.init, weights))),
+        "a decay of each leaf": (partial(jax.tree.map, lambda x: 0.9 * x + 0.1), [leaf] * LEAVES),
+    }
+    for name, (step, state) in steps.items():
+        stored = jax.eval_shape(partial(jsa.quantize, dtype=jnp.float16), state)
+        builds = {"FP32": partial(compile_anew, step, state), "FP16": partial(compile_anew, jsa.scalify(step), stored)}
+        times = interleave(dict(builds), max(rounds // 10, 1), warm_up=0)
+        figure = f"Trace and compile {LEAVES:,} leaves, {name}: scalify FP16 / FP32"
+        yield Row(figure, ratio(times["FP16"], times["FP32"]), "3")

@@ -33,7 +33,7 @@ def steps(size: Size, rounds: int) -> Iterator[Row]:
     for name in others:
         yield Row(f"Step: {name} / FP32", ratio(times[name], times["FP32"]), {"scalify FP16": "1.1"}.get(name, ""))
     for name in others:
-        target = {"autocast": "1.5", "scalify FP16": "2.0"}.get(name, "")
+        target = {"autocast": "1.5", "scalify FP16": "1.5"}.get(name, "")
         yield Row(f"Trace and compile: {name} / FP32", ratio(building[name], building["FP32"]), target)
     saved = {name: saved_bytes(each) for name, each in contenders.items()}
     for name in others:

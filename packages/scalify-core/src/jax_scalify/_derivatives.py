@@ -43,8 +43,11 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
 
     @jax.custom_jvp
     def call(outs: list, args: tuple, sources: list) -> tuple[list, list]:
-        # Only the tangent of a source is ever read.
-        return outs, [jax.lax.full_like(y._data, 0, wide_dtype(y.dtype)) if is_scaled(y) else None for y in outs]
+        # Only the tangent of a source is ever read, so one array of each type serves them all.
+        kinds = [(jax.typeof(y._data), wide_dtype(y.dtype)) if is_scaled(y) else None for y in outs]
+        samples = {kind: y for kind, y in zip(kinds, outs, strict=True) if kind is not None}
+        zeros = {kind: jax.lax.full_like(y._data, 0, kind[1]) for kind, y in samples.items()}
+        return outs, [kind and zeros[kind] for kind in kinds]
 
     @partial(call.defjvp, symbolic_zeros=True)
     def call_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:

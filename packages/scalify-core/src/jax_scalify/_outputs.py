@@ -7,15 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
+from ._batches import Unfilled, filled
 from ._compat import is_partial_sum
 from ._config import current_config
 from ._dtypes import FLOAT32, is_float, is_float_array, is_narrow, result_storage
-from ._narrowing import fill, fit
+from ._narrowing import fit
 from ._value import Value, wide
 
 
-def store(y: Any, like: Any = None) -> Any:
-    """A result as the caller gets it: stored as the argument `like` was, if it has one."""
+def store(results: list[Any], likes: list[Any]) -> list[Any]:
+    """Results as the caller gets them: each stored as its argument among the `likes` was, if it has one."""
+    return filled(list(map(_store, results, likes)))
+
+
+def _store(y: Any, like: Any) -> Any:
     if isinstance(y, Value) and is_partial_sum(jax.typeof(y.held)):
         return y.wide()
     if is_scaled(like):
@@ -42,15 +47,15 @@ def _can_return(y: Value, packed: ScaledArray, scale_dtype: Any) -> bool:
     return held == y.storage or (y.dtype == y.storage and held.itemsize < y.storage.itemsize)
 
 
-def _round(y: Value, storage: Any, blocks: Any, scale_dtype: Any) -> ScaledArray:
+def _round(y: Value, storage: Any, blocks: Any, scale_dtype: Any) -> ScaledArray | Unfilled:
     # An FP8 dtype could not show a result such as the sum of 512 ones.
     dtype = storage if y.dtype.itemsize == 1 else y.dtype
     if storage == dtype and blocks is None and y.expected is not None:
         return fit(y.wide(), y.expected(), storage, dtype, scale_dtype)
-    return fill(y.wide(), storage, dtype, blocks, scale_dtype)
+    return Unfilled(y.wide(), storage, dtype, blocks, scale_dtype)
 
 
-def _store_like(y: Any, like: ScaledArray) -> ScaledArray:
+def _store_like(y: Any, like: ScaledArray) -> ScaledArray | Unfilled:
     if not isinstance(y, Value):
         y = Value(like.dtype, like._data.dtype, None, jnp.asarray(wide(y)))
     packed, blocks = y.packed, like.block_shape
@@ -62,7 +67,13 @@ def _store_like(y: Any, like: ScaledArray) -> ScaledArray:
     storage = result_storage(like._data.dtype)
     scale_dtype = current_config().scale_dtype or (like._scale.dtype if storage == like._data.dtype else FLOAT32)
     stored = _round(y, storage, blocks, scale_dtype)
-    return with_leaves(like, stored._data, stored._scale) if storage == like._data.dtype else stored
+    if storage != like._data.dtype:
+        return stored
+
+    def finish(x: ScaledArray) -> ScaledArray:
+        return with_leaves(like, x._data, x._scale)
+
+    return stored._replace(finish=finish) if isinstance(stored, Unfilled) else finish(stored)
 
 
 def _parts(x: ScaledArray) -> tuple[Any, ...]:

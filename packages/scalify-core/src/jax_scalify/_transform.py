@@ -87,10 +87,11 @@ def _evaluate(traced: Traced, scaled: list[Any], arguments: list[Any]) -> list[A
 
     def stored(*inputs: Any) -> list[Any]:
         results = Interpreter().run(jaxpr, [Value.of(x) for x in inputs[:count]], consts(inputs))
-        likes = counterparts(arguments, traced.structure, traced.all_leaves(results))
+        found = counterparts(arguments, traced.structure, traced.all_leaves(results))
+        likes = [found[i] for i in traced.positions]
         # A ScaledArray that the function built itself is stored as the function chose.
-        triples = zip(results, traced.positions, traced.was_scaled, strict=True)
-        return [agreed(store(y, None if own else likes[i]), likes[i]) for y, i, own in triples]
+        models = [None if own else like for own, like in zip(traced.was_scaled, likes, strict=True)]
+        return list(map(agreed, store(results, models), likes))
 
     def wide(*inputs: Any) -> list[Any]:
         if any(map(_is_ref, traced.consts)):

@@ -63,8 +63,8 @@ class MultiHeadAttention:
         check_sizes(max_length=max_length)
         if not isinstance(batch_shape, tuple | list):
             raise TypeError(f"batch_shape must be a tuple, such as (8,), got {batch_shape!r}.")
-        shape, dtype = (*batch_shape, max_length, *self._kv_shape()), self.key.weight.dtype
-        dtype = jnp.float32 if dtype.itemsize == 1 else dtype
+        shape = (*batch_shape, max_length, *self._kv_shape())
+        dtype = jnp.float32 if self.key.weight.dtype.itemsize == 1 else self.key.weight.dtype
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros((), jnp.int32))
 
     @takes_scaled
