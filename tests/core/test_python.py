@@ -35,7 +35,7 @@ def test_a_closed_over_scaled_array(use, jit):
     fn = jsa.scalify(jit(lambda x: use(x, w)))
     for x in (X.astype(jnp.float16), seen_as_half(X, 1)):
         assert error(fn(x), X @ W * 2.0**30) < 2e-3
-        assert [str(v.aval.dtype) for v in named("dot_general", fn, x)[0].invars] == ["bfloat16"] * 2
+        assert [str(v.aval.dtype) for v in named("dot_general", fn, x)[0].invars] == ["float16"] * 2
 
 
 def test_the_gradient_beside_a_closed_over_scaled_array():

@@ -11,6 +11,7 @@ from jax import lax
 from ._activations import activation, is_activation, is_large, lineage
 from ._array import assemble
 from ._bfloat16 import as_on_gpu, by_device, to_bfloat16
+from ._compat import varying_axes
 from ._dtypes import BFLOAT16, FLOAT32
 from ._op import Op
 from ._value import Value
@@ -86,10 +87,10 @@ def fenced(operands: Sequence[Any]) -> list[Any]:
 
     def in_16_bits(*arrays: jax.Array) -> list[jax.Array]:
         kept = [_narrowed(x, r) if n else x for x, n, r in zip(arrays, narrow, rounded, strict=True)]
-        return [x.astype(FLOAT32) if n else x for x, n in zip(lax.optimization_barrier(kept), narrow, strict=True)]
+        return [x.astype(FLOAT32) if n else x for x, n in zip(_barrier(kept), narrow, strict=True)]
 
     def on_cpu(*arrays: jax.Array) -> list[jax.Array]:
-        return lax.optimization_barrier([as_on_gpu(x) if n else x for x, n in zip(arrays, narrow, strict=True)])
+        return _barrier([as_on_gpu(x) if n else x for x, n in zip(arrays, narrow, strict=True)])
 
     def held_by(x: Any, array: jax.Array) -> Any:
         if not isinstance(x, Value):
@@ -97,3 +98,13 @@ def fenced(operands: Sequence[Any]) -> list[Any]:
         return activation(x.holding(array)) if is_activation(x) else x.holding(array).but(lineage=x.lineage)
 
     return list(map(held_by, operands, by_device(in_16_bits, on_cpu, *arrays))) if arrays else []
+
+
+def _barrier(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, JAX would mark every operand of one barrier as varying over the axes of all."""
+    results = list(arrays)
+    for axes in dict.fromkeys(map(varying_axes, arrays)):
+        places = [i for i, x in enumerate(arrays) if varying_axes(x) == axes]
+        for i, y in zip(places, lax.optimization_barrier([arrays[i] for i in places]), strict=True):
+            results[i] = y
+    return results

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions: narrow operands, float32 accumulation, and the scales applied afterwards."""
+"""Matmuls and convolutions: narrow operands, float32 accumulation, and as a rule a bfloat16 result."""
 
 import math
 from collections.abc import Container
@@ -18,6 +18,7 @@ from jax_scalify.extend import (
     Rule,
     Value,
     activation,
+    assemble,
     bfloat16_product,
     blocks,
     derive,
@@ -96,7 +97,7 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
         return _with_plain_activations(op, geometry)
 
     dtype = result_storage(op.storage if op.storage.itemsize < 4 else pair[0].held.dtype)
-    a, b = (x if isinstance(x, Value) else Value(_FLOAT32, dtype, None, jnp.asarray(x, _FLOAT32)) for x in pair)
+    a, b = (_tracked(x, dtype) for x in pair)
     if _reads_as_stored(op, geometry, a, b, dtype):
         a, b = (_narrowed(x, kept, dtype) for x, kept in zip((a, b), geometry.kept, strict=True))
         scales = [_scale_on_result(x, kept, len(op.shape())) for x, kept in zip((a, b), geometry.kept, strict=True)]
@@ -105,6 +106,15 @@ def _contract(op: Op, geometry: _Geometry) -> Any:
         return result(y, limit=_limit(a, b, geometry.terms))
     y = _in_16_bits(op, geometry, a, b)
     return activation(result(y, limit=_limit(a, b, geometry.terms)), pair)
+
+
+def _tracked(x: Any, storage: np.dtype) -> Value:
+    """Any operand as a tracked one. A plain FP16 array is stored data under a scale of 1."""
+    if isinstance(x, Value):
+        return x
+    if jnp.result_type(x) == storage == np.float16:
+        return Value.of(assemble(jnp.asarray(x), jnp.ones((), _FLOAT32), storage))
+    return Value(_FLOAT32, storage, None, jnp.asarray(x, _FLOAT32))
 
 
 def _must_be_exact(op: Op, geometry: _Geometry) -> bool:
@@ -280,7 +290,7 @@ def _limit(a: Value, b: Value, terms: int) -> Limit | None:
     return Limit.of(bound, a.limit.slack + b.limit.slack + math.log2(max(terms, 1)) / 2 + 3, contraction=True)
 
 
-_DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, float32 accumulation"
+_DESCRIPTION = "`a * b * sqrt(K)`; narrow operands, and a bfloat16 result on a GPU"
 RULES = {
     "dot_general": Rule(_dot, _DESCRIPTION),
     "conv_general_dilated": Rule(lambda op, *_: _contract(op, _conv_geometry(op)), _DESCRIPTION),
