@@ -120,3 +120,12 @@ def test_the_gradient_of_one_entry_a_row_needs_no_scatter(mode, axis, outer):
     gradient = jax.grad(lambda x: jnp.nansum(outer(jnp.nan_to_num(jnp.take_along_axis(x, labels, axis, mode=mode)))))
     assert not named("scatter-add", jsa.scalify(gradient), x)
     np.testing.assert_allclose(run(gradient, x), gradient(jsa.asarray(x)), atol=1e-6)
+
+
+def test_a_small_matmul_keeps_16_bits_and_its_infinities():
+    dot = jax.jit(lambda a, b: jsa.extend.two_term_dot(a, b, (((1,), (0,)), ((), ()))))
+    (eqn,) = named("scalify_by_device", dot, X[:8], W[:, :8])
+    on_a_gpu = jax.extend.core.jaxpr_as_fun(eqn.params["jaxpr"])
+    assert error(on_a_gpu(X[:8], W[:, :8])[0], value(X[:8]) @ value(W[:, :8])) < 2.0**-15
+    spoiled = X[:8].at[0, 0].set(jnp.inf)
+    np.testing.assert_array_equal(on_a_gpu(spoiled, W[:, :8])[0][0], np.inf * np.sign(W[0, :8]))

@@ -137,7 +137,7 @@ def test_a_rounding_to_bfloat16_is_not_skipped():
 
 
 def test_matmuls_read_and_write_16_bits():
-    x, w = normal(0, 16, 16), normal(1, 16, 16)
+    x, w = normal(0, 256, 16), normal(1, 16, 16)
     grad = jsa.scalify(jax.grad(lambda w, x: (jnp.tanh(x @ w) @ w).var()))
     dots = named("dot_general", grad, half(w), x)
     assert len(dots) == 5

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from ._bfloat16 import as_on_gpu, by_device
+from ._bfloat16 import as_on_gpu, by_device, to_bfloat16
 from ._dtypes import BFLOAT16, FLOAT32, times
 from ._matmul import can_multiply, narrow_dot, safe_factors
 
@@ -32,6 +33,25 @@ def bfloat16_product(multiply: Multiply, a: jax.Array, b: jax.Array, *others: An
         return y if wide_result else as_on_gpu(y)
 
     return by_device(narrow, on_cpu, a, b, *others)
+
+
+@partial(jax.jit, static_argnums=2, inline=True)
+def two_term_dot(a: jax.Array, b: jax.Array, dimensions: Any) -> jax.Array:
+    """A float32 `dot_general` that keeps 16 bits of each operand, as two bfloat16 terms, for three times the work."""
+
+    def terms(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        high = lax.reduce_precision(to_bfloat16(x), 8, 7)
+        # An infinity enters only the first of the three products, where no term of the wrong sign meets it.
+        finite, low = (jnp.where(jnp.isfinite(x), y, 0).astype(BFLOAT16) for y in (high, x - high.astype(FLOAT32)))
+        return high, finite, low
+
+    def narrow(a: jax.Array, b: jax.Array) -> jax.Array:
+        (a_high, a_finite, a_low), (b_high, b_finite, b_low), (summed, _) = terms(a), terms(b), dimensions
+        left = lax.concatenate([a_high, a_finite, a_low], summed[0][0])
+        right = lax.concatenate([b_high, b_low, b_finite], summed[1][0])
+        return lax.dot_general(left, right, dimensions, preferred_element_type=FLOAT32)
+
+    return by_device(narrow, lambda a, b: lax.dot_general(a, b, dimensions), a.astype(FLOAT32), b.astype(FLOAT32))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4), inline=True)

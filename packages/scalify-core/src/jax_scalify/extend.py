@@ -24,7 +24,7 @@ from ._plugins import override
 from ._pow2 import pow2_reciprocal, pow2_round
 from ._primitives import annotation, scaled_like, unscaled
 from ._probes import note_result, note_rounding, observing, unobserved
-from ._products import bfloat16_product, fp8_dot
+from ._products import bfloat16_product, fp8_dot, two_term_dot
 from ._registry import PluginWarning, contributions, register_rules, using_rules
 from ._scaling_rules import at_scale
 from ._tiles import few_vectors_dot
@@ -92,6 +92,7 @@ __all__ = [
     "storage_dtype",
     "to_bfloat16",
     "trace",
+    "two_term_dot",
     "unobserved",
     "unscaled",
     "using_rules",

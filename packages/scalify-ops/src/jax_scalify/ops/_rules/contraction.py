@@ -30,6 +30,7 @@ from jax_scalify.extend import (
     rebind,
     result_storage,
     scaled_product,
+    two_term_dot,
     wide,
 )
 
@@ -151,11 +152,20 @@ def _in_16_bits(op: Op, geometry: _Geometry, a: Value, b: Value) -> jax.Array:
             operands.append(x.narrow(_BFLOAT16).data if op.is_mask(given) and x.packed is None else x.wide())
     if direct:
         y = fp8_dot(*operands, op.params["dimension_numbers"], _precision(op), op.params.get("out_sharding"))
+    elif _is_small_dot(op, geometry):
+        y = two_term_dot(*operands, op.params["dimension_numbers"])
     else:
         asks_for_more = op.dtype().itemsize > max(2, *(aval.dtype.itemsize for aval in op.in_avals[:2]))
         wide_result = asks_for_more or math.prod(op.shape()) < _TINY
         y = bfloat16_product(_Multiply.of(op), *operands, *op.operands[2:], wide_result=wide_result)
     return _scaled(y, scales)
+
+
+def _is_small_dot(op: Op, geometry: _Geometry) -> bool:
+    """Whether a matmul costs no more than its kernel's launch, so that more bits are free."""
+    avals = [*op.in_avals, *op.out_avals]
+    is_small = all(x.size < _SMALL and not x.sharding.mesh.explicit_axes for x in avals)
+    return op.name == "dot_general" and geometry.terms > 1 and is_small
 
 
 @dataclass(frozen=True)
