@@ -1,5 +1,7 @@
 """What a GPU keeps in bfloat16 and what it keeps exact, run on the CPU with `gpu_rounding`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,7 +121,9 @@ def test_the_gradient_of_one_entry_a_row_needs_no_scatter(mode, axis, outer):
     labels = np.expand_dims(np.random.RandomState(0).randint(-30, 30, np.delete(x.shape, axis)), axis)
     gradient = jax.grad(lambda x: jnp.nansum(outer(jnp.nan_to_num(jnp.take_along_axis(x, labels, axis, mode=mode)))))
     assert not named("scatter-add", jsa.scalify(gradient), x)
-    np.testing.assert_allclose(run(gradient, x), gradient(jsa.asarray(x)), atol=1e-6)
+    as_elsewhere = jsa.rewrite(partial(run, gradient, x), {"select_n": lambda *_: NotImplemented})  # inlines that form
+    for got in (run(gradient, x), as_elsewhere()):
+        np.testing.assert_allclose(got, gradient(jsa.asarray(x)), atol=1e-6)
 
 
 def test_a_small_matmul_keeps_16_bits_and_its_infinities():

@@ -3,6 +3,7 @@
 JAX writes it as a scatter into zeros, for which XLA keeps the whole array in float32. A select needs no memory.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from . import _compat
 from ._activations import SMALL
+from ._bfloat16 import by_device
 from ._dtypes import is_float
+from ._walk import rebind
 
 
 def is_one_per_row(eqn: JaxprEqn) -> bool:
@@ -30,7 +33,11 @@ def is_one_per_row(eqn: JaxprEqn) -> bool:
 
 
 def as_select(eqn: JaxprEqn, operand: Any, indices: Any, updates: Any) -> jax.Array:
-    """The result of an equation that `is_one_per_row`."""
+    """The result of an equation that `is_one_per_row`. A CPU, which would repeat the select, still scatters."""
+    return by_device(partial(_selected, eqn), lambda *arrays: rebind(eqn, arrays)[0], operand, indices, updates)
+
+
+def _selected(eqn: JaxprEqn, operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     shape, (axis,) = jnp.shape(operand), eqn.params["dimension_numbers"].inserted_window_dims
     column = (*shape[:axis], 1, *shape[axis + 1 :])
     places = jnp.reshape(indices, column).astype(jnp.promote_types(indices.dtype, jnp.int32))
