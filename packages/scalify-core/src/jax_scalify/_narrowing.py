@@ -63,21 +63,17 @@ def fill(x: jax.Array, storage: Any, dtype: Any, blocks: Blocks = None, scale_dt
 
     def on_cpu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         entries = lax.reshape(x, (x.size,))  # so that arrays of one size share their kernels
-        scale = _measured_scale(entries, storage=storage, scale_dtype=scale_dtype)
-        return lax.reshape(_encoded(entries, scale, storage=storage), x.shape), scale
+        data, scale = _filled_on_cpu(entries, storage=storage, scale_dtype=scale_dtype)
+        return lax.reshape(data, x.shape), scale
 
     data, scale = tuned(general, on_cpu, x)
     return assemble(data, scale.astype(scale_dtype), dtype, filled=True)
 
 
 @apart
-def _measured_scale(x: jax.Array, *, storage: Any, scale_dtype: Any) -> jax.Array:
-    return scale_for(peak_on_cpu(x), storage, scale_dtype)
-
-
-@apart
-def _encoded(x: jax.Array, scale: jax.Array, *, storage: Any) -> jax.Array:
-    return narrowed_on_cpu(_over(x, scale), storage)
+def _filled_on_cpu(x: jax.Array, *, storage: Any, scale_dtype: Any) -> tuple[jax.Array, jax.Array]:
+    scale = lax.optimization_barrier(scale_for(peak_on_cpu(x), storage, scale_dtype))
+    return narrowed_on_cpu(_over(x, scale), storage), scale
 
 
 def _over(x: jax.Array, scale: jax.Array, blocks: Blocks = None) -> jax.Array:
