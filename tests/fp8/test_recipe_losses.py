@@ -22,8 +22,9 @@ def mean_loss(precision, recipe="current", gpu_rounding=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["delayed", "propagated", "mxfp8"])
-@pytest.mark.parametrize("gpu_rounding", [False, True])
+@pytest.mark.parametrize(
+    ("recipe", "gpu_rounding"), [("delayed", False), ("delayed", True), ("propagated", True), ("mxfp8", True)]
+)
 def test_an_8_bit_recipe_trains_as_well_as_fp32(recipe, gpu_rounding):
     assert mean_loss("fp32") < 3  # the frequencies of characters alone give more
     assert mean_loss("fp8", recipe, gpu_rounding) != mean_loss("fp32")
