@@ -125,7 +125,7 @@ def test_the_official_library_reads_the_file(path):
     assert (raw["fp8"], raw["fp4"]) == (("F8_E4M3", b"\x38\xc0"), ("F4", b"\xf1"))
 
 
-def test_the_fixture_of_version_1_loads_and_is_still_what_save_writes(path):
+def test_the_fixture_of_version_1_loads_and_differs_from_a_new_file_only_in_checksums(path):
     tree = load(FIXTURE)
     assert value(tree["half"]).tolist() == [1.0, -0.5, 2.0**-30]
     assert (tree["half"].dtype, tree["half"].data.dtype, jsa.extend.is_filled(tree["half"])) == ("f4", "f2", True)
@@ -135,7 +135,10 @@ def test_the_fixture_of_version_1_loads_and_is_still_what_save_writes(path):
     assert tree["rest"][:4] == [3, 1j, None, {1: ("a",)}]
     assert tree["rest"][4].tolist() == [1.5] and tree["rest"][4].dtype == ml_dtypes.float8_e3m4
     save(path, tree)
-    assert path.read_bytes() == FIXTURE.read_bytes()
+    assert dict(safetensors.deserialize(path.read_bytes())) == dict(safetensors.deserialize(FIXTURE.read_bytes()))
+    with safetensors.safe_open(path, "numpy") as new, safetensors.safe_open(FIXTURE, "numpy") as old:
+        assert new.metadata().keys() - old.metadata().keys() == {"scalify_crc32"}
+        assert old.metadata().items() <= new.metadata().items()
 
 
 def test_a_jitted_step_resumes_without_a_retrace(path):
@@ -305,9 +308,24 @@ def test_a_header_that_lies_is_refused(path, lie):
 )
 def test_a_damaged_tree_is_refused(path, old, new):
     save(path, half(jnp.ones((2, 2)), block_shape=(1, -1)))
+    edit_header(path, lambda header: header["__metadata__"].pop("scalify_crc32"))
     edit_header(path, lambda h: (m := h["__metadata__"]).update(scalify_tree=m["scalify_tree"].replace(old, new)))
     with pytest.raises(ValueError, match="does not describe its tensors"):
         load(path)
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_changes_nothing(path):
+    tree = {"w": half(jnp.array([1.0, 3.0])), "fp4": np.array([0.5, -6], ml_dtypes.float4_e2m1fn), "step": 17}
+    save(path, tree)
+    raw = path.read_bytes()
+    for place in range(len(raw)):
+        path.write_bytes(raw[:place] + bytes([raw[place] ^ 1]) + raw[place + 1 :])
+        try:
+            loaded = load(path, like=tree)
+        except ValueError:
+            continue
+        assert place < len(raw) - 9, "a tensor's own bytes"
+        jax.tree.map(np.testing.assert_array_equal, loaded, tree)
 
 
 def test_a_newer_version_is_refused(path):

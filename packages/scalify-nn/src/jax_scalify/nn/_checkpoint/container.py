@@ -7,6 +7,7 @@ writer needs every tensor on the host at once.
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ DTYPES: Mapping[str, np.dtype] = {
     "F4": np.dtype(jnp.float4_e2m1fn),
 }
 METADATA = "__metadata__"
+CHECKSUMS_KEY = "scalify_crc32"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LARGEST_HEADER = 100_000_000  # safetensors opens no more
 _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer so aligned without a copy.
@@ -49,6 +51,7 @@ class Tensor:
     shape: tuple[int, ...]
     file: BinaryIO
     offset: int
+    checksum: str | None = None
 
     def read(self) -> np.ndarray:
         size = _byte_count(self.dtype, self.shape)
@@ -57,6 +60,8 @@ class Tensor:
         self.file.seek(self.offset)
         if self.file.readinto(codes) != size:  # type: ignore[attr-defined]
             raise ValueError(f"{self.file.name} was truncated while {self.name!r} was being read. Load it again.")
+        if self.checksum is not None and self.checksum != checksum(codes.data):
+            raise ValueError(f"{self.file.name} is damaged: {self.name!r} does not match its checksum. Copy it again.")
         if self.dtype == DTYPES["F4"]:
             packed, codes = codes, np.empty(2 * size, np.uint8)
             np.bitwise_and(packed, 15, out=codes[0::2])
@@ -106,6 +111,11 @@ def open_file(path: Path, files: ExitStack) -> Source:
     return Source(path, tensors, metadata)
 
 
+def checksum(content: Any) -> str:
+    """Always of one length, so that a header can be written before its tensors are."""
+    return f"{zlib.crc32(content):08x}"
+
+
 def file_layout(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, tuple[int, ...]]:
     """How an array stands in a file: as itself, or as bytes where safetensors has no such dtype.
 
@@ -117,16 +127,24 @@ def file_layout(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, tupl
 
 
 def write_file(file: BinaryIO, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
-    header: dict[str, Any] = {METADATA: metadata}
+    """Write the tensors, and the metadata with a checksum for each tensor and for each of its own entries."""
+    entries: dict[str, Any] = {}
     layouts = {name: file_layout(x.dtype, x.shape) for name, x in arrays.items()}
     order = sorted(layouts, key=lambda name: -layouts[name][0].itemsize)  # The widest first keeps all aligned.
     end = 0
     for name in order:
         dtype, shape = layouts[name]
         start, end = end, end + _byte_count(dtype, shape)
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    of_tensors = dict.fromkeys(order, checksum(b""))
+    checksums = {"metadata": {key: checksum(text.encode()) for key, text in metadata.items()}, "tensors": of_tensors}
+
+    def header() -> bytes:
+        own = metadata | {CHECKSUMS_KEY: json.dumps(checksums, separators=(",", ":"))}
+        text = json.dumps({METADATA: own} | entries, separators=(",", ":"), ensure_ascii=False).encode()
+        return text + b" " * (-len(text) % 8)
+
+    text = header()
     if len(text) > _LARGEST_HEADER:
         raise ValueError(
             f"This tree needs a header of {len(text)} bytes, and safetensors allows {_LARGEST_HEADER}. "
@@ -138,6 +156,9 @@ def write_file(file: BinaryIO, arrays: Mapping[str, Any], metadata: dict[str, st
         if layouts[name][0] == DTYPES["F4"]:
             codes = (codes[0::2] & 15) | (codes[1::2] << 4)
         file.write(codes.data)
+        of_tensors[name] = checksum(codes.data)
+    file.seek(8)
+    file.write(header())
 
 
 def _on_host(x: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scalify import ScaledArray, extend
-from jax_scalify.nn._checkpoint.container import METADATA, Source, Tensor, file_layout
+from jax_scalify.nn._checkpoint.container import CHECKSUMS_KEY, METADATA, Source, Tensor, checksum, file_layout
 from jax_scalify.nn._checkpoint.leaves import SCALARS, Function, Pending, is_key
 from jax_scalify.nn._checkpoint.paths import Keys, children, dotted, where
 
@@ -90,8 +91,8 @@ def parse(source: Source) -> Any:
             f"{source.path} has the format version {version!r}, and this release reads version {VERSION}. "
             + ("The file is newer: upgrade scalify-nn." if newer else "The file is damaged: copy it again.")
         )
-    unused = dict(source.tensors)
     try:
+        unused = _with_checksums(source)
         tree = _parse(json.loads(source.metadata[TREE_KEY]), unused)
         if unused:
             raise ValueError(f"the tensor {next(iter(unused))!r} is not in the tree")
@@ -101,6 +102,16 @@ def parse(source: Source) -> Any:
             f"{source.path} is damaged: its metadata does not describe its tensors ({cause}). Copy it again."
         ) from None
     return tree
+
+
+def _with_checksums(source: Source) -> dict[str, Tensor]:
+    """The tensors, each of which is checked when it is read. The first releases wrote no checksums."""
+    if CHECKSUMS_KEY not in source.metadata:
+        return dict(source.tensors)
+    checksums = json.loads(source.metadata[CHECKSUMS_KEY])
+    if checksums["metadata"][TREE_KEY] != checksum(source.metadata[TREE_KEY].encode()):
+        raise ValueError("the tree does not match its checksum")
+    return {name: replace(x, checksum=str(checksums["tensors"][name])) for name, x in source.tensors.items()}
 
 
 def _parse(node: Any, unused: dict[str, Tensor]) -> Any:
