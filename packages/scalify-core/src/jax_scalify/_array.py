@@ -111,8 +111,8 @@ class ScaledArray:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of data and scale together."""
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        """The bytes of data and scale together on a device, where two 4-bit entries share one."""
+        return sum(-(-math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) // 8) for x in jax.tree.leaves(self))
 
     def astype(self, dtype: DTypeLike) -> ScaledArray:
         """Cast the data and keep the scale. Nothing is measured: `quantize` chooses a scale that fits."""
@@ -133,6 +133,11 @@ class ScaledArray:
         """The values in `self.dtype` if it holds them exactly, and in float32 if not."""
         if copy is False:
             raise ValueError("The values of a ScaledArray are computed, so they cannot be had without a copy.")
+        if isinstance(self._data, jax.core.Tracer) and not inside_scalify():
+            raise TypeError(
+                "A traced ScaledArray reached code that takes plain arrays. Wrap the function in jsa.scalify, as in "
+                "jax.jit(jsa.scalify(fun)), or widen its arguments with jsa.asarray."
+            )
         with jax.ensure_compile_time_eval():
             values = np.array(self.to_array(wide_dtype(self.dtype)))
         if dtype is not None:

@@ -36,7 +36,8 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
 
     `wide_fn` is the same function on plain arrays of at least float32.
     """
-    tracers = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.core.Tracer)]
+    sources = [x._source if is_scaled(x) else None for x in args]  # integer data has no tangent of its own
+    tracers = [leaf for leaf in jax.tree.leaves((args, sources)) if isinstance(leaf, jax.core.Tracer)]
     # jet cannot enter a custom_jvp. It takes the derivatives of the data instead.
     if not tracers or any(isinstance(leaf, jet.JetTracer) for leaf in tracers):
         return list(stored_fn(*args))
@@ -67,7 +68,7 @@ def differentiable(stored_fn: Callable[..., Sequence[Any]], wide_fn: Callable[..
         return (outs, sources), (out_tangents, source_tangents)
 
     outs = list(stored_fn(*jax.lax.stop_gradient(args)))
-    return _attach(*call(outs, args, [x._source if is_scaled(x) else None for x in args]))
+    return _attach(*call(outs, args, sources))
 
 
 def public_data(x: ScaledArray) -> jax.Array:

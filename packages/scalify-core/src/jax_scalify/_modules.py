@@ -1,8 +1,8 @@
-"""Flax NNX modules, which a function updates in place. Flax is used only if the caller has imported it."""
+"""Flax modules, whose variables a function updates in place. Flax is used only if the caller has imported it."""
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ Function = Callable[..., Any]
 
 
 def keeping_updates(transform: Callable[[Function], Function], fun: Function) -> Function:
-    """`transform(fun)`, for a transform that traces, with the updates to NNX arguments written back to them."""
-    plain = transform(fun)
+    """`transform(fun)`, for a transform that traces, with the updates to Flax modules written back to them."""
+    plain = _keeping_linen_updates(transform, fun)
 
     @functools.wraps(fun, updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -57,6 +57,38 @@ def keeping_updates(transform: Callable[[Function], Function], fun: Function) ->
         return result
 
     return transformed
+
+
+def _keeping_linen_updates(transform: Callable[[Function], Function], fun: Function) -> Function:
+    """A Linen module that is called inside its model creates and updates variables in the model's own dicts."""
+    plain = transform(fun)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        linen = sys.modules.get("flax.linen")
+        parts = [getattr(x, "__self__", x) if callable(x) else x for x in (fun, *args, *kwargs.values())]
+        scopes = [x.scope for x in parts if linen and isinstance(x, linen.Module) and x.scope is not None]
+        if not scopes or not (root := scopes[0].root).mutable:
+            return plain(*args, **kwargs)
+        before, places = {path: home[path[-1]] for path, home in _variables(root.mutable_variables())}, []
+
+        def pure(*args: Any, **kwargs: Any) -> Any:
+            result, found = fun(*args, **kwargs), _variables(root.mutable_variables())
+            places[:] = [(home, path[-1]) for path, home in found if home[path[-1]] is not before.get(path)]
+            return result, [home[name] for home, name in places]
+
+        pure.__name__ = getattr(fun, "__name__", type(fun).__name__)
+        result, values = transform(pure)(*args, **kwargs)
+        for (home, name), value in zip(places, values, strict=True):
+            home[name] = value
+        return result
+
+    return transformed
+
+
+def _variables(home: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """The path of each variable in nested dicts, and the dict that holds it."""
+    for name, x in home.items():
+        yield from _variables(x, (*path, name)) if isinstance(x, dict) else [((*path, name), home)]
 
 
 def _replaced(tree: Any, is_node: Callable[[Any], bool], replacements: Any) -> Any:

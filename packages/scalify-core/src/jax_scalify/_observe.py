@@ -16,22 +16,17 @@ from jax.extend.core import JaxprEqn
 
 from . import _blocks, _probes
 from ._array import is_scaled
-from ._dtypes import is_float, widen
+from ._dtypes import widen
 from ._narrowing import float_scale
 from ._probes import HIDDEN, OWN_SCOPE, SHOWN, probe_p
 from ._probing import is_inexact, is_numeric
-from ._stepping import Slot, Stepper, Unrounded, rounds
+from ._stepping import MOVES, Slot, Stepper, Unrounded, rounds
 from ._tracing import trace
 from ._walk import Site, current_site
 
 _CORE = os.path.dirname(__file__) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _INSTALLED = (*(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib")), "<frozen ")
-# These round nothing, so they need not be computed again in float32.
-_MOVES = """
-    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split
-    squeeze transpose
-"""
 
 
 @dataclass(frozen=True)
@@ -152,7 +147,7 @@ class _Relay:
         self, stepper: Stepper, place: Observation, eqn: JaxprEqn, operands: list[Any], results: list[Slot]
     ) -> None:
         exacts: list[Any] = [None] * len(results)
-        if rounds(eqn) and not eqn.effects and place.name not in _MOVES.split():
+        if rounds(eqn) and not eqn.effects and place.name not in MOVES:
             exacts = stepper.call(lambda *xs: Unrounded().apply(eqn, list(xs)), operands, lambda x: x.value)
         place = replace(place, operands=_floats(operands))
         for i, (y, exact) in enumerate(zip(results, exacts, strict=True)):
@@ -169,7 +164,7 @@ class _Relay:
         if seen.kind == "rounding":
             (exact,) = stepper.call(lambda x, data: [jnp.broadcast_to(widen(x), data.shape)], [inputs[0], data], _value)
             seen = replace(seen, name="cast", exact=exact, dtype=params["dtype"])
-            if stepper.compare and is_float(data.value.dtype):
+            if stepper.compare:
                 pieces = [inputs[0], scale, data]
                 (data.reference,) = stepper.call(lambda x, s, d: [jnp.broadcast_to(x / s, d.shape)], pieces, Slot.exact)
         else:

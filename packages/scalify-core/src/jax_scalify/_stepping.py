@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from . import _compat, _control
 from ._control import split
-from ._dtypes import FLOAT32, is_narrow, widen
+from ._dtypes import FLOAT32, is_float, is_narrow, widen
 from ._probes import probe_p
 from ._walk import rebind, walk
 from ._widener import Widener
@@ -27,6 +27,15 @@ _CALLS = frozenset({"jit", "remat2", "custom_jvp_call", "custom_vjp_call", *_com
 _UNTYPED: dict[str, Callable[..., list[Any]]] = {
     "pvary": lambda _, *xs: list(xs),
     "psum_invariant": lambda params, *xs: list(lax.psum(xs, params["axes"])),
+}
+MOVES = frozenset(
+    {"broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "reshape"}
+    | {"rev", "select_n", "slice", "split", "squeeze", "transpose"}
+)
+"""These round nothing."""
+_TAKE_ANY_DTYPE = MOVES - {"concatenate", "dynamic_update_slice", "pad", "select_n"} | {
+    "convert_element_type",
+    "stop_gradient",
 }
 
 
@@ -42,6 +51,12 @@ class Slot:
 
     def exact(self) -> Any:
         return widen(self.value) if self.reference is None else self.reference
+
+
+def _as_integers(x: Any) -> Any:
+    """The reference of quantized integers is a float, which arithmetic on the integers themselves cannot take."""
+    is_unrounded = isinstance(x, Slot) and x.reference is not None and is_float(x.reference.dtype)
+    return Slot(x.value, None, x.notes) if is_unrounded and not is_float(x.value.dtype) else x
 
 
 class Unrounded(Widener):
@@ -143,6 +158,7 @@ class Stepper:
             for ref in (x for x in slots if isinstance(x.value, jax.Ref)):
                 ref.notes = frozenset().union(*(x.notes for x in slots))
         else:
+            operands = operands if eqn.primitive.name in _TAKE_ANY_DTYPE else list(map(_as_integers, operands))
             differs = rounds(eqn) or any(isinstance(x, Slot) and x.reference is not None for x in operands)
             exact = (lambda *xs: Unrounded().apply(eqn, list(xs))) if differs else None
             results = self.derive(lambda *xs: rebind(eqn, xs), operands, exact)

@@ -97,8 +97,10 @@ class MultiHeadAttention:
         positions, conditions = jnp.arange(length)[:, None], []
         if cache is not None:
             positions, cache = positions + cache.length, extended(cache, k, v)
-            k, v = cache.keys, cache.values
-            conditions.append(jnp.arange(k.shape[-3]) < cache.length)
+            filled = jnp.arange(cache.keys.shape[-3]) < cache.length
+            # An unused slot may hold anything, and a weight of zero does not hide a NaN.
+            k, v = (jnp.where(filled[:, None, None], x, 0) for x in (cache.keys, cache.values))
+            conditions.append(filled)
         if self.causal:
             conditions.append(jnp.arange(k.shape[-3]) <= positions)
         if mask is not None:
@@ -141,7 +143,6 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, conditions: list[jax.Array
         visible = functools.reduce(jnp.logical_and, conditions)
         # A finite constant, because -inf gives NaN gradients in a row that is masked whole.
         scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
-    # `scalify` bounds a softmax without measuring it, as long as it goes to the matmul unchanged.
     weights = jax.nn.softmax(scores).astype(q.dtype).reshape(grouped.shape)
     mixed = jnp.einsum("...hgqk,...khd->...qhgd", weights, v).reshape(q.shape)
     if not may_see_nothing:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_scalify.extend import Lazy, Limit, Op, Rule, Value, blocks, derive, float_scale, rebind
+from jax_scalify.extend import Lazy, Limit, Op, Rule, Value, blocks, derive, float_scale, is_filled, rebind
 
 from .. import families
 from .._scales import factor_scale, largest_scale, power_scale, sum_scale
@@ -77,11 +77,13 @@ def _times(op: Op, x: Value, factor: float | None, expected: Any) -> Any:
         or (op.shape(), op.dtype()) != (x.shape, x.dtype)
     ):
         return op.result(op.compute()[0], expected=expected, limit=limit)
-    held, data, scale = x.packed.block_shape, x.held, float_scale(x.packed) * factor
-    if factor < 1:
-        # A scale that underflows takes its values to zero, as float32 would.
-        data = jnp.where(blocks.spread(scale != 0, held, x.shape) | ~jnp.isfinite(data), data, jnp.zeros_like(data))
-        scale = jnp.maximum(scale, 2.0**-126)
+    held, data, old = x.packed.block_shape, x.held, float_scale(x.packed)
+    scale, is_float = old * factor, jnp.issubdtype(data.dtype, jnp.floating)
+    if factor < 1 or (is_float and not is_filled(x.packed)):  # filled data overflows before its scale does
+        # What the scale has no room for moves the data.
+        rest = jnp.minimum(old * (factor * 2.0**126), 1) if factor < 1 else jnp.maximum(old * (factor / 2.0**126), 1)
+        moved = data.astype(old.dtype) * blocks.spread(rest, held, x.shape)
+        data, scale = (moved if is_float else jnp.round(moved)).astype(data.dtype), jnp.clip(scale, 2.0**-126, 2.0**126)
     return x.repacked(data, scale, held, keeps_peak=True, expected=expected, limit=limit)
 
 
