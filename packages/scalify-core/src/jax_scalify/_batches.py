@@ -32,7 +32,8 @@ class Unfilled(NamedTuple):
 
 def filled(results: list[Any]) -> list[Any]:
     """`results`, with a ScaledArray for each that is `Unfilled`."""
-    alike, done = defaultdict(list), {}
+    alike = defaultdict(list)
+    done: dict[int, ScaledArray] = {}
     for i, y in enumerate(results):
         if isinstance(y, Unfilled) and y.blocks is None and isinstance(y.x.size, int) and 0 < y.x.size <= _SMALL:
             alike[jax.typeof(y.x), y.storage, y.dtype, y.scale_dtype].append(i)
@@ -40,7 +41,8 @@ def filled(results: list[Any]) -> list[Any]:
         for end in range(_BATCH, len(places) + 1, _BATCH):
             batch = places[end - _BATCH : end]
             parts = _fill_batch([results[i].x for i in batch], *dtypes)
-            done |= {i: assemble(*part, dtypes[1], filled=True) for i, part in zip(batch, parts, strict=True)}
+            for i, (data, scale) in zip(batch, parts, strict=True):
+                done[i] = assemble(data, scale, results[i].dtype, filled=True)
 
     def one(i: int, y: Unfilled) -> ScaledArray:
         return y.finish(done[i] if i in done else fill(*y[:-1]))

@@ -69,7 +69,8 @@ def _keeping_linen_updates(transform: Callable[[Function], Function], fun: Funct
         scopes = [x.scope for x in parts if linen and isinstance(x, linen.Module) and x.scope is not None]
         if not scopes or not (root := scopes[0].root).mutable:
             return plain(*args, **kwargs)
-        before, places = {path: home[path[-1]] for path, home in _variables(root.mutable_variables())}, []
+        before = {path: home[path[-1]] for path, home in _variables(root.mutable_variables())}
+        places: list[tuple[dict[str, Any], str]] = []
 
         def pure(*args: Any, **kwargs: Any) -> Any:
             result, found = fun(*args, **kwargs), _variables(root.mutable_variables())
