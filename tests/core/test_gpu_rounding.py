@@ -133,3 +133,40 @@ def test_a_small_matmul_keeps_16_bits_and_its_infinities():
     assert error(on_a_gpu(X[:8], W[:, :8])[0], value(X[:8]) @ value(W[:, :8])) < 2.0**-15
     spoiled = X[:8].at[0, 0].set(jnp.inf)
     np.testing.assert_array_equal(on_a_gpu(spoiled, W[:, :8])[0][0], np.inf * np.sign(W[0, :8]))
+
+
+def gradient_of(w, x):
+    return jax.grad(lambda w: jnp.mean(jnp.square(x @ w)))(w)
+
+
+def updated(w, g):
+    new = w - 1e-3 * g
+    return jnp.where(jnp.isfinite(new).all(), new, w)
+
+
+def on_one_shard(fn):
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+
+
+STEPS = {
+    "update in a call": lambda w, x: jax.jit(lambda w, g: updated(w, g) + 0 * g)(
+        w, gradient_of(w, x) + gradient_of(w, x)
+    ),
+    "update in a branch": lambda w, x: lax.cond(x[0, 0] > -9, updated, lambda w, g: w, w, gradient_of(w, x)),
+    "update in a shard": lambda w, x: on_one_shard(updated)(w, gradient_of(w, x)),
+    "update in a loop": lambda w, x: lax.scan(
+        lambda _, g: (None, updated(w, g).sum(0)[:32]), None, gradient_of(w, x)[None]
+    )[1],
+    "gradient in a branch": lambda w, x: updated(w, lax.cond(x[0, 0] > -9, gradient_of, lambda w, x: w, w, x)),
+    "gradient in a shard": lambda w, x: updated(w, on_one_shard(gradient_of)(w, x)),
+    "gradient in a loop": lambda w, x: updated(
+        w, lax.scan(lambda total, x: (total + gradient_of(w, x), None), 0 * w, jnp.stack([x @ w] * 2))[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_weights_are_not_rounded_when_their_gradient_crosses_a_border(name):
+    w = half(W)
+    assert error(run(STEPS[name], w, X), STEPS[name](jsa.asarray(w), X)) < 1e-5

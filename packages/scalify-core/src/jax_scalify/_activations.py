@@ -60,6 +60,15 @@ def in_memory(x: Value) -> Value:
     return activation(replace(x, packed=None, unrounded=rounded(x.wide())))
 
 
+def after_backward(x: Any) -> Any:
+    """`x` as the running operation sees it. Outside the backward pass, a gradient is no activation any more.
+
+    It would otherwise pass that mark to the weights and moments that are computed from it in a branch, loop or shard.
+    """
+    is_gradient = isinstance(x, Value) and x.backward and not current_site().backward
+    return x.but(lineage=Lineage(update=True)) if is_gradient and not lineage(x).update else x
+
+
 def joined(lineages: Sequence[Lineage]) -> Lineage:
     """The lineage of what one of several branches wrote to memory."""
     update = any(each.update for each in lineages)

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from . import _activations
-from ._compat import is_partial_sum, open_jaxpr
+from ._compat import is_partial_sum, open_jaxpr, sub_jaxprs
 from ._config import current_config
 from ._constants import Constants, hides_large_array
 from ._op import Op, fallback
@@ -47,7 +47,7 @@ class Interpreter:
         self._frames.append((jaxpr, current_site().eqn))
         try:
             args = list(map(self._shared, open_jaxpr(jaxpr)[0].invars, args))
-            return walk(jaxpr, args, self._prober or self.apply, consts)
+            return list(map(_activations.after_backward, walk(jaxpr, args, self._prober or self.apply, consts)))
         finally:
             self._frames.pop()
 
@@ -77,7 +77,8 @@ class Interpreter:
         if any(is_partial_sum(var.aval) for var in (*eqn.invars, *eqn.outvars)):
             # JAX can neither measure nor scale these.
             return fallback.apply(Op(self, eqn, operands))
-        op = Op(self, eqn, operands)
+        has_body = any(True for _ in sub_jaxprs(eqn))
+        op = Op(self, eqn, list(map(_activations.after_backward, operands)) if has_body else operands)
         if (found := self._rules.get(op.name)) is None:
             self._report_missing(op.name)
         results = run_rule(op, fallback, "core") if found is None else run_rule(op, found.value, found.plugin)

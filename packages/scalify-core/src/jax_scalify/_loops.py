@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from . import _blocks, _compat, _control
-from ._activations import activation, is_activation, is_large
+from ._activations import activation, is_activation, is_large, lineage
 from ._array import ScaledArray, assemble, is_scaled, with_leaves
 from ._blocks import Blocks
 from ._codes import E4M3, E5M2, slice_at
@@ -40,6 +40,8 @@ class _Layout:
     masked: bool
     activation: bool
     """Whether it is an activation from the start and after each step. It is then bfloat16, and is not measured."""
+    update: bool = field(compare=False)
+    """Whether it comes from a gradient, as a sum over micro-batches does. That changes nothing inside the loop."""
 
 
 def _layout(x: Any, before: _Layout | None = None, starts: bool = False) -> _Layout | None:
@@ -47,9 +49,10 @@ def _layout(x: Any, before: _Layout | None = None, starts: bool = False) -> _Lay
     if not isinstance(x, Value):
         return before
     if before is None:
-        return _Layout(x.storage, x.blocks, x.masked, starts and is_activation(x))
+        return _Layout(x.storage, x.blocks, x.masked, starts and is_activation(x), lineage(x).update)
     storage, blocks = common_storage([x.storage, before.storage]), _blocks.common([x.blocks, before.blocks])
-    return _Layout(storage, blocks, x.masked or before.masked, before.activation and is_activation(x))
+    marks = before.activation and is_activation(x), before.update or lineage(x).update
+    return _Layout(storage, blocks, x.masked or before.masked, *marks)
 
 
 class _Carry:
@@ -72,10 +75,8 @@ class _Carry:
     def store(self, values: Sequence[Any], before: list[Any]) -> list[Any]:
         """The carry after a step; `before` if the step needs other layouts, and this trace is thrown away."""
         layouts = [_layout(x, old) for x, old in zip(values, self._layouts, strict=True)]
-        if layouts == self._layouts:
-            return self._store_all(values)
-        self._layouts = layouts
-        return before
+        is_settled, self._layouts = layouts == self._layouts, layouts
+        return self._store_all(values) if is_settled else before
 
     def _store_all(self, values: Sequence[Any]) -> list[Any]:
         return [self._store(*each) for each in zip(values, self._layouts, self._avals, strict=True)]
@@ -98,6 +99,11 @@ class _Carry:
 
     def read(self, carry: Sequence[Any]) -> list[Any]:
         return [_read(*each) for each in zip(carry, self._reading, self._avals, strict=True)]
+
+    def results(self, carry: Sequence[Any]) -> list[Any]:
+        """The carry after the last step."""
+        pairs = zip(self.read(carry), self._layouts, strict=True)
+        return [x.but(lineage=Lineage(update=True)) if layout and layout.update else x for x, layout in pairs]
 
 
 def _finite(x: jax.Array) -> jax.Array:
@@ -213,7 +219,7 @@ def _scan(op: Op, *operands: Any) -> list[Any]:
         return stored, [_held(y) for y in rows]
 
     final, stacks = carry.settle(lambda start: _control.scan(op.eqn, _fresh(step), start, [x for x, _ in slices]))
-    return [*carry.read(final), *(read(stack) for read, stack in zip(readers, stacks, strict=True))]
+    return [*carry.results(final), *(read(stack) for read, stack in zip(readers, stacks, strict=True))]
 
 
 def _while(op: Op, *operands: Any) -> list[Any]:
@@ -232,7 +238,7 @@ def _while(op: Op, *operands: Any) -> list[Any]:
         return carry.store(new, stored)
 
     cond = (lambda stored: running(stored).any()) if batched else running
-    return carry.read(carry.settle(lambda start: lax.while_loop(_fresh(cond), _fresh(step), start)))
+    return carry.results(carry.settle(lambda start: lax.while_loop(_fresh(cond), _fresh(step), start)))
 
 
 def _keep_running(running: jax.Array, new: Any, old: Any) -> Any:
