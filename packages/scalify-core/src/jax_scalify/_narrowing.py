@@ -77,7 +77,11 @@ def _filled_on_cpu(x: jax.Array, *, storage: Any, scale_dtype: Any) -> tuple[jax
 
 
 def _over(x: jax.Array, scale: jax.Array, blocks: Blocks = None) -> jax.Array:
-    return times(widen(x), _blocks.spread(pow2_reciprocal(scale), blocks, x.shape))
+    x = widen(x)
+    if blocks is not None and is_float(x.dtype):
+        # Without this no-op, XLA moves a constant factor of `x` into the scales, where the product can overflow.
+        x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return times(x, _blocks.spread(pow2_reciprocal(scale), blocks, x.shape))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
