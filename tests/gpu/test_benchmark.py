@@ -14,7 +14,7 @@ BARE = """
 import importlib.metadata as metadata, runpy, sys
 everything, ours = metadata.distributions, {d.locate_file("") for d in metadata.distributions(name="scalify-core")}
 metadata.distributions = lambda: (d for d in everything() if "scalify" not in d.name or d.locate_file("") not in ours)
-sys.path[:] = [sys.argv[1].rpartition("/")[0], *(path for path in sys.path if "scalify-" not in path)]
+sys.path[:] = [sys.argv[1].rpartition("/")[0], *(path for path in sys.path if "packages/scalify-" not in path)]
 sys.modules["qwix"], sys.argv = None, sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
