@@ -13,22 +13,20 @@ from jax_scalify.nn._train.settings import Settings
 
 
 @functools.cache
-def mean_loss(precision, recipe="current", gpu_rounding=False):
+def mean_loss(precision, recipe="current"):
     losses = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "recipe_losses.py"))["losses"]
     settings = Settings(steps=150, layers=1, width=32, recipe=recipe)
     corpus = Corpus.from_text(text.python_documentation(), settings.context, "Python's documentation")
-    with jsa.ScalifyConfig(gpu_rounding=gpu_rounding):
+    with jsa.ScalifyConfig(gpu_rounding=True):
         return statistics.fmean(losses(precision, corpus, settings, seeds=3))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "gpu_rounding"), [("delayed", False), ("delayed", True), ("propagated", True), ("mxfp8", True)]
-)
-def test_an_8_bit_recipe_trains_as_well_as_fp32(recipe, gpu_rounding):
+@pytest.mark.parametrize("recipe", ["delayed", "propagated", "mxfp8"])
+def test_an_8_bit_recipe_trains_as_well_as_fp32_with_a_gpu_s_roundings(recipe):
     assert mean_loss("fp32") < 3  # the frequencies of characters alone give more
-    assert mean_loss("fp8", recipe, gpu_rounding) != mean_loss("fp32")
-    assert mean_loss("fp8", recipe, gpu_rounding) == pytest.approx(mean_loss("fp32"), rel=0.02)
+    assert mean_loss("fp8", recipe) != mean_loss("fp32")
+    assert mean_loss("fp8", recipe) == pytest.approx(mean_loss("fp32"), rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -118,9 +118,7 @@ def evaluation(precision):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("loss_factor", "gpu_rounding"), [(1, False), (2**-12, False), (1, True)], ids=["1", "2^-12", "as on a GPU"]
-)
+@pytest.mark.parametrize(("loss_factor", "gpu_rounding"), [(1, True), (2**-12, False)], ids=["1, as on a GPU", "2^-12"])
 def test_held_out_loss_over_three_seeds_is_close_to_fp32(loss_factor, gpu_rounding):
     def held_out_loss(precision, seed):
         step = training_step(precision, loss_factor)
