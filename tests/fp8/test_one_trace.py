@@ -11,8 +11,7 @@ from jax.interpreters import mlir
 
 import jax_scalify as jsa
 from jax_scalify.fp8 import Recipe, autocast, with_history
-from jax_scalify.fp8._program.edits import Edits
-from jax_scalify.fp8._program.program import Program
+from jax_scalify.ops.internal import Edits, Program
 
 X, PARAMS = normal(8, 16), {"first": normal(16, 16), "stack": normal(3, 16, 16) / 4}
 RECIPES = {

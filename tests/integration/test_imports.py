@@ -34,9 +34,9 @@ LAYERS = {
     """,
     "ops": """
         __init__ families internal _plugin
-        _report _axis_scaler _casting _custom_scale _debugging _rescaling _backward
-        _observe _rules _cpu
-        _products
+        _report _axis_scaler _casting _custom_scale _debugging _rescaling _backward _fuse
+        _observe _rules _cpu _attention
+        _products _program
     """,
     "fp8": """
         __init__ _plugin

@@ -30,6 +30,8 @@ class Operation:
         skipped: Why it is not converted, or None. A predicate is asked before that is known.
         layers: If its weight is part of a stack, the layers that it stands for.
         stack_size: How many layers that stack has.
+        fused: Whether it runs in a faster form of `jsa.ops.fuse`.
+        fusion: For a part of attention or of experts, what that form is or why there is none.
 
     Examples:
         >>> def layer(params, x):
@@ -52,6 +54,8 @@ class Operation:
     skipped: str | None = None
     layers: range | None = None
     stack_size: int = 0
+    fused: bool = False
+    fusion: str | None = None
 
     @property
     def converted(self) -> bool:
@@ -67,6 +71,8 @@ class Operation:
             if len(self.layers) > 1:
                 words[-1] += f":{self.layers.stop}"
         outcome = "converted" if self.converted else f"skipped: {self.skipped}"
+        if self.fusion is not None:
+            outcome += f"; {'fused' if self.fused else 'not fused'}: {self.fusion}"
         return f"{' '.join(words)} {self.lhs_shape} x {self.rhs_shape} at {self.source}: {outcome}"
 
 

@@ -13,6 +13,7 @@ from ._casting import (
 )
 from ._custom_scale import custom_scale
 from ._debugging import debug_callback_grad, debug_print, debug_print_grad
+from ._fuse.transform import fuse
 from ._report import Report, report
 from ._report.rows import Cause, Measurement, Row, Stored  # noqa: F401 (for pickles)
 from ._rescaling import (
@@ -41,6 +42,7 @@ __all__ = [
     "dynamic_rescale_max",
     "dynamic_rescale_max_grad",
     "families",
+    "fuse",
     "get_data_scale",
     "rebalance",
     "reduce_precision_on_backward",

@@ -3,21 +3,63 @@
 It is no API: these names hold for one minor version.
 """
 
+from ._fuse.attention import attention_fusions
+from ._fuse.experts import expert_fusions
+from ._fuse.fusion import Fusion
 from ._products.bfloat16 import bfloat16_product, fp8_dot
 from ._products.float32 import narrow_dot, scaled_product
 from ._products.geometry import PRIMITIVES, Convolution, Dot, Product, product_of
 from ._products.ragged import RESULT, Ragged
+from ._program.edits import (
+    CUSTOM_DERIVATIVES,
+    INLINED_CALLS,
+    Address,
+    Edits,
+    Node,
+    Step,
+    as_array,
+    enclosing_equations,
+)
+from ._program.program import (
+    Program,
+    call_as_program,
+    holds_scaled_arrays,
+    is_numpy_float,
+    on_plain_arrays,
+    path_name,
+    uncrossed,
+    views,
+)
 
 __all__ = [
+    "CUSTOM_DERIVATIVES",
+    "INLINED_CALLS",
     "PRIMITIVES",
     "RESULT",
+    "Address",
     "Convolution",
     "Dot",
+    "Edits",
+    "Fusion",
+    "Node",
     "Product",
+    "Program",
     "Ragged",
+    "Step",
+    "as_array",
+    "attention_fusions",
     "bfloat16_product",
+    "call_as_program",
+    "enclosing_equations",
+    "expert_fusions",
     "fp8_dot",
+    "holds_scaled_arrays",
+    "is_numpy_float",
     "narrow_dot",
+    "on_plain_arrays",
+    "path_name",
     "product_of",
     "scaled_product",
+    "uncrossed",
+    "views",
 ]

@@ -14,21 +14,24 @@ import jax
 from jax_scalify import internal, scalify
 from jax_scalify.fp8._autocast.choice import Choice, choose
 from jax_scalify.fp8._autocast.conversion import conversion_edits
+from jax_scalify.fp8._autocast.fusing import fusions_for, operations_with
 from jax_scalify.fp8._operation import Operation
-from jax_scalify.fp8._program.edits import Edits
-from jax_scalify.fp8._program.program import (
+from jax_scalify.fp8._program.roles import Role
+from jax_scalify.fp8._recipe import DEFAULT, Recipe, find_recipe
+from jax_scalify.ops.internal import (
+    Edits,
     Program,
     call_as_program,
     holds_scaled_arrays,
     is_numpy_float,
     on_plain_arrays,
 )
-from jax_scalify.fp8._program.roles import Role
-from jax_scalify.fp8._recipe import DEFAULT, Recipe, find_recipe
 from jax_scalify.typing import Function, PyTree
 
 
-def autocast(fun: Function | None = None, recipe: Recipe | str = DEFAULT) -> Function:
+def autocast(
+    fun: Function | None = None, recipe: Recipe | str = DEFAULT, *, fuse: bool = True
+) -> Function:
     """Run the matmuls, einsums, convolutions and ragged dots of a function with FP8 operands.
 
     Each product is computed as `dot_general` computes it, in both passes. Only layers are
@@ -43,6 +46,7 @@ def autocast(fun: Function | None = None, recipe: Recipe | str = DEFAULT) -> Fun
         fun: Any function that JAX can trace. Without it, the result is a decorator.
         recipe: A `Recipe`, or the name of one. "delayed" needs `with_history` around the step.
             `calibrate` makes one with static scales.
+        fuse: Whether attention and experts take the faster forms of `jsa.ops.fuse`.
 
     Returns:
         A function with the arguments and the results of `fun`. Each call of it calls `fun` once.
@@ -59,7 +63,7 @@ def autocast(fun: Function | None = None, recipe: Recipe | str = DEFAULT) -> Fun
     """
     recipe = find_recipe(recipe)
     if fun is None:
-        return functools.partial(autocast, recipe=recipe)
+        return functools.partial(autocast, recipe=recipe, fuse=fuse)
     if not callable(fun):
         raise TypeError(
             f"autocast takes a function, not {fun!r}. To choose a recipe, write "
@@ -69,7 +73,12 @@ def autocast(fun: Function | None = None, recipe: Recipe | str = DEFAULT) -> Fun
     def run(program: Program) -> PyTree:
         chosen = choose(program, recipe)
         _warn_if_idle(fun, chosen.choices.values())
-        return chosen.program.run(conversion_edits(chosen, recipe))
+        edits = conversion_edits(chosen, recipe)
+        if fuse:
+            for fusion in fusions_for(chosen):
+                if fusion.add_to is not None:
+                    fusion.add_to(edits)
+        return chosen.program.run(edits)
 
     def call(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return call_as_program(run, fun, args, kwargs, trace_numpy=True)
@@ -83,12 +92,15 @@ def autocast(fun: Function | None = None, recipe: Recipe | str = DEFAULT) -> Fun
     return converted
 
 
-def explain(fun: Function, recipe: Recipe | str = DEFAULT) -> Callable[..., list[Operation]]:
-    """List what `autocast` converts in a function, and what it skips and why.
+def explain(
+    fun: Function, recipe: Recipe | str = DEFAULT, *, fuse: bool = True
+) -> Callable[..., list[Operation]]:
+    """List what `autocast` converts and fuses in a function, and what it leaves and why.
 
     Args:
         fun: Any function that JAX can trace.
         recipe: A `Recipe`, or the name of one.
+        fuse: As for `autocast`.
 
     Returns:
         A function that takes the arguments of `fun`, and gives an `Operation` for each product, in
@@ -116,7 +128,8 @@ def explain(fun: Function, recipe: Recipe | str = DEFAULT) -> Callable[..., list
         found: list[Operation] = []
 
         def run(program: Program) -> PyTree:
-            found.extend(choice.operation for choice in choose(program, recipe).choices.values())
+            chosen = choose(program, recipe)
+            found.extend(operations_with(chosen, fusions_for(chosen) if fuse else []))
             return program.run(Edits())
 
         def look(inputs: dict[int, jax.Array]) -> None:

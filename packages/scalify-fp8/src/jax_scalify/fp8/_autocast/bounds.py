@@ -19,10 +19,17 @@ from jax import lax
 from jax.extend import core
 
 from jax_scalify import internal
-from jax_scalify.fp8._program.edits import INLINED_CALLS, Address, Node, Step, enclosing_equations
 from jax_scalify.fp8._program.peaks import known_peak
 from jax_scalify.internal import blocks, dataflow, kinds
-from jax_scalify.ops.internal import PRIMITIVES, product_of
+from jax_scalify.ops.internal import (
+    INLINED_CALLS,
+    PRIMITIVES,
+    Address,
+    Node,
+    Step,
+    enclosing_equations,
+    product_of,
+)
 
 _ANNOTATIONS = frozenset({"fp8_result", "rebalance", "scaled_like", "set_scaling", "stop_scaling"})
 _SAME_VALUES = kinds.COPIES | _ANNOTATIONS | {"broadcast_in_dim", "convert_element_type"}

@@ -16,12 +16,20 @@ from jax_scalify import asarray
 from jax_scalify.fp8._autocast.choice import choose
 from jax_scalify.fp8._autocast.static import Slot, find_slots, measured
 from jax_scalify.fp8._program.batches import checked_batches, is_array
-from jax_scalify.fp8._program.edits import Edits, Step
 from jax_scalify.fp8._program.layers import scans_over
-from jax_scalify.fp8._program.program import Program, call_as_program
 from jax_scalify.fp8._recipe import Recipe, find_recipe
 from jax_scalify.internal import dataflow
-from jax_scalify.ops.internal import Convolution, Dot, Product, Ragged, product_of
+from jax_scalify.ops.internal import (
+    Convolution,
+    Dot,
+    Edits,
+    Product,
+    Program,
+    Ragged,
+    Step,
+    call_as_program,
+    product_of,
+)
 from jax_scalify.typing import Function, Leaf, Operand, PyTree, TreeDef
 
 # Rows that differ by less than this share of their peak differ by rounding alone.

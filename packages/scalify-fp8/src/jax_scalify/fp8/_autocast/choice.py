@@ -8,14 +8,12 @@ from typing import NamedTuple
 from jax_scalify import internal
 from jax_scalify.fp8._operation import Operation, chooses_layers, matches
 from jax_scalify.fp8._program import marks
-from jax_scalify.fp8._program.edits import Address, Node
 from jax_scalify.fp8._program.layers import Layers, find_layers
-from jax_scalify.fp8._program.program import Program
 from jax_scalify.fp8._program.roles import DENSE, Kinds, Role, Roles, Weight
 from jax_scalify.fp8._program.scans import cut_scans
 from jax_scalify.fp8._recipe import Recipe, selectors_of
 from jax_scalify.internal import blocks, dataflow
-from jax_scalify.ops.internal import PRIMITIVES, product_of
+from jax_scalify.ops.internal import PRIMITIVES, Address, Node, Program, product_of
 
 # Kernels that multiply inside, and why they stay as they are.
 _KERNELS = {

@@ -17,20 +17,21 @@ from jax_scalify.fp8._matmul.operands import SharedForm, narrow_for_sharing, rou
 from jax_scalify.fp8._matmul.passes import narrow_product
 from jax_scalify.fp8._matmul.propagated import is_usable
 from jax_scalify.fp8._program import marks
-from jax_scalify.fp8._program.edits import (
-    Address,
-    Edits,
-    Node,
-    Step,
-    as_array,
-    enclosing_equations,
-)
 from jax_scalify.fp8._program.layers import scans_over
-from jax_scalify.fp8._program.program import Program
 from jax_scalify.fp8._program.roles import DENSE, Kinds, role_from_types
 from jax_scalify.fp8._recipe import Recipe, format_of
 from jax_scalify.internal import dataflow
-from jax_scalify.ops.internal import PRIMITIVES, product_of
+from jax_scalify.ops.internal import (
+    PRIMITIVES,
+    Address,
+    Edits,
+    Node,
+    Program,
+    Step,
+    as_array,
+    enclosing_equations,
+    product_of,
+)
 
 _Labels = dict[str, str | int | None]
 

@@ -11,11 +11,9 @@ import numpy as np
 from jax_scalify import internal
 from jax_scalify.fp8._autocast.choice import Choice, Chosen
 from jax_scalify.fp8._matmul.experts import expert_peaks, without_padding
-from jax_scalify.fp8._program.edits import Node, Step
 from jax_scalify.fp8._program.layers import Layers, find_layers, indexed_layers
-from jax_scalify.fp8._program.program import Program, views
 from jax_scalify.fp8._recipe import Recipe
-from jax_scalify.ops.internal import PRIMITIVES, Dot, Ragged, product_of
+from jax_scalify.ops.internal import PRIMITIVES, Dot, Node, Program, Ragged, Step, product_of, views
 
 _NAMES_IN_A_MESSAGE = 4
 

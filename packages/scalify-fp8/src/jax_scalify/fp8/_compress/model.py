@@ -12,10 +12,9 @@ from jax_scalify import ScaledArray, internal
 from jax_scalify.fp8._compress.run import MATMULS, Run, Steps
 from jax_scalify.fp8._compress.views import Unknown, View
 from jax_scalify.fp8._program.batches import is_array
-from jax_scalify.fp8._program.edits import Address
-from jax_scalify.fp8._program.program import Program, path_name
 from jax_scalify.fp8._program.roles import Roles
 from jax_scalify.internal import is_scaled
+from jax_scalify.ops.internal import Address, Program, path_name
 from jax_scalify.typing import Function, Leaf, Operand, PyTree, TreeDef
 
 

@@ -14,8 +14,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_scalify import internal
 from jax_scalify.fp8._compress.views import Leaves, Unknown, View, follow
-from jax_scalify.fp8._program.edits import Address
 from jax_scalify.internal import compat, dataflow
+from jax_scalify.ops.internal import Address
 from jax_scalify.typing import AnyJaxpr, Atom, Operand
 
 MATMULS = "dot_general", "ragged_dot_general"

@@ -14,11 +14,9 @@ from jax_scalify.fp8._compress.matrices import Matrix, Operands
 from jax_scalify.fp8._compress.model import Model, Trace
 from jax_scalify.fp8._compress.run import MATMULS, Findings, Run, Use
 from jax_scalify.fp8._operation import Operation, Selector, chooses_layers, matches
-from jax_scalify.fp8._program.edits import Node
 from jax_scalify.fp8._program.layers import find_layers
-from jax_scalify.fp8._program.program import views
 from jax_scalify.fp8._program.roles import Roles
-from jax_scalify.ops.internal import Ragged, product_of
+from jax_scalify.ops.internal import Node, Ragged, product_of, views
 from jax_scalify.typing import PyTree
 
 _EMBEDDING = "an embedding"

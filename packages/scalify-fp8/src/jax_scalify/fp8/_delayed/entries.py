@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from jax_scalify.fp8._delayed.history import Shape
 from jax_scalify.fp8._formats.names import is_fp8
-from jax_scalify.fp8._program.edits import Node
 from jax_scalify.fp8._program.layers import Layers, find_layers
 from jax_scalify.fp8._program.peaks import asks_history
-from jax_scalify.fp8._program.program import Program, uncrossed
 from jax_scalify.fp8._program.roles import Roles
 from jax_scalify.internal import dataflow
+from jax_scalify.ops.internal import Node, Program, uncrossed
 
 NEVER_IDLE = frozenset({""})
 """The feeders of an input that counts in every step. No entry has this name."""

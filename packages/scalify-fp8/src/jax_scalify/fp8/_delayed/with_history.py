@@ -12,17 +12,19 @@ from jax import lax
 from jax_scalify import internal
 from jax_scalify.fp8._delayed.entries import NEVER_IDLE, Question, find_questions
 from jax_scalify.fp8._delayed.history import Entry, History, layout, with_shapes
-from jax_scalify.fp8._program.edits import (
+from jax_scalify.fp8._program.layers import scans_over
+from jax_scalify.fp8._program.peaks import batch_peak, no_history, peak_unless
+from jax_scalify.ops.internal import (
     CUSTOM_DERIVATIVES,
     Address,
     Edits,
     Node,
+    Program,
     Step,
+    call_as_program,
     enclosing_equations,
+    on_plain_arrays,
 )
-from jax_scalify.fp8._program.layers import scans_over
-from jax_scalify.fp8._program.peaks import batch_peak, no_history, peak_unless
-from jax_scalify.fp8._program.program import Program, call_as_program, on_plain_arrays
 from jax_scalify.typing import Function, Operand, PyTree
 
 # How many products in a row an expert may have, for all to be found idle.

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_scalify.fp8._program import marks
-from jax_scalify.fp8._program.edits import Address, Node
-from jax_scalify.fp8._program.program import Program, views
 from jax_scalify.fp8._program.roles import Roles
 from jax_scalify.internal import dataflow
+from jax_scalify.ops.internal import Address, Node, Program, views
 
 # A stack of matrices has at least this many axes.
 _STACK_RANK = 3

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_scalify.fp8._program.edits import Node
 from jax_scalify.internal import dataflow, kinds
+from jax_scalify.ops.internal import Node
 
 _SUMS = frozenset({"add", "sub", "add_any"})
 # Their result has other entries than their operand, or fewer, but each is still an entry of that

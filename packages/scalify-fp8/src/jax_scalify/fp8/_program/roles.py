@@ -21,11 +21,19 @@ from jax.extend.core import JaxprEqn
 
 from jax_scalify import internal
 from jax_scalify.fp8._formats.names import is_fp8
-from jax_scalify.fp8._program.edits import Node
 from jax_scalify.fp8._program.lineage import Lineages, entries, is_index, is_integer
-from jax_scalify.fp8._program.program import Program, uncrossed, views
 from jax_scalify.internal import blocks, dataflow, kinds
-from jax_scalify.ops.internal import PRIMITIVES, Convolution, Dot, Ragged, product_of
+from jax_scalify.ops.internal import (
+    PRIMITIVES,
+    Convolution,
+    Dot,
+    Node,
+    Program,
+    Ragged,
+    product_of,
+    uncrossed,
+    views,
+)
 
 Kind: TypeAlias = Literal["weight", "activation", "gradient"]
 Kinds: TypeAlias = tuple[Kind, Kind]

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 
 from jax_scalify import internal
 from jax_scalify.fp8._program import marks
-from jax_scalify.fp8._program.edits import Address, Edits, Step
-from jax_scalify.fp8._program.program import Program
+from jax_scalify.ops.internal import Address, Edits, Program, Step
 from jax_scalify.typing import Operand
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scalify import internal, scalify
-from jax_scalify.fp8._program.edits import Edits, Node, apply_edits, graph_of
 from jax_scalify.internal import dataflow
 from jax_scalify.typing import Function, Leaf, Operand, PyTree
+
+from .edits import Edits, Node, apply_edits, graph_of
 
 # What leaves a weight the same weight.
 _VIEWS = (internal.kinds.MOVES - {"gather"}) | {"convert_element_type"}

@@ -1,6 +1,6 @@
 """Evaluating a graph in one walk, with a table of changes by each equation's address.
 
-Every transform of this package decides first, on the graph, and writes its decisions into `Edits`.
+Every transform that edits a program decides first, on the graph, and writes its decisions into `Edits`.
 This doubles the result of each matmul:
 
     edits = Edits()

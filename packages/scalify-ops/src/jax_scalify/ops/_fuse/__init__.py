@@ -1,0 +1,1 @@
+"""Subgraphs that have a faster form with the same meaning, and `fuse`, which applies it."""
