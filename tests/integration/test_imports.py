@@ -35,8 +35,8 @@ LAYERS = {
     "ops": """
         __init__ families internal _plugin
         _report _axis_scaler _casting _custom_scale _debugging _rescaling _backward _fuse
-        _observe _rules _cpu _attention
-        _products _program
+        _observe _rules _cpu
+        _products _program _attention
     """,
     "fp8": """
         __init__ _plugin
@@ -50,7 +50,7 @@ LAYERS = {
         __init__ _plugin
         _quantize
         _train
-        _checkpoint _optimizer _transformer _attention _fused _cache _mlp _conv _linear _norm _dropout _loss
+        _checkpoint _optimizer _transformer _attention _cache _mlp _conv _linear _norm _dropout _loss
         _engines
         _files
         _activations _checks _scaled

@@ -6,12 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cudnn_support import BOTH, BOTH_WITH_BIAS, FORWARD, as_if_on_a_gpu, kernels, lowered, needs_gpu
+from cudnn_support import BOTH, BOTH_WITH_BIAS, FORWARD, kernels, lowered, needs_cudnn, needs_gpu
 from support import error, half, named, normal, value
 
 import jax_scalify as jsa
 
-pytestmark = [pytest.mark.filterwarnings("error::jax_scalify.MissingRuleWarning"), pytest.mark.slow, pytest.mark.cuda]
+pytestmark = [
+    pytest.mark.filterwarnings("error::jax_scalify.MissingRuleWarning"),
+    pytest.mark.slow,
+    pytest.mark.cuda,
+    needs_cudnn,
+]
 
 BATCH, LENGTH, HEADS, DEPTH = 2, 64, 4, 16
 MASK = (np.random.RandomState(0).rand(BATCH, 1, LENGTH, LENGTH) < 0.5) | np.eye(LENGTH, dtype=bool)
@@ -22,12 +27,6 @@ OPTIONS = {
     "mask": {"mask": MASK},
     "lengths": {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS},
 }
-
-
-@pytest.fixture(autouse=True)
-def installed():
-    with as_if_on_a_gpu():
-        yield
 
 
 def inputs(*lead, bias=False, length=LENGTH):

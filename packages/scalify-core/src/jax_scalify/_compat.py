@@ -156,13 +156,32 @@ class Lowering(NamedTuple):
     """What a program is being lowered for."""
 
     devices: int | None
+    """How many devices the compiler shares it out among, or None inside `shard_map`."""
     backend: Any
     """None for an export, and another platform's for `lowering_platforms`."""
     is_export: bool
+    is_manual: bool
+    """Whether this is inside a `shard_map` over every axis of its mesh."""
+    knows_mesh: bool
+    """Whether `custom_partitioning` would be told of the devices and of their mesh."""
+
+    @property
+    def capability(self) -> float:
+        """The least compute capability among the backend's NVIDIA GPUs, or 0 without any."""
+        if self.backend is None:
+            return 0.0
+        devices = self.backend.devices()
+        return min(float(getattr(device, "compute_capability", 0)) for device in devices)
 
 
 def lowering_of(ctx: mlir.LoweringRuleContext) -> Lowering:
     """Read the context of a lowering rule. Its class is public, but JAX documents no field."""
     module = ctx.module_context
-    devices = getattr(module.axis_context, "num_devices", None)
-    return Lowering(devices, module.backend, module.lowering_parameters.for_export)
+    axes: Any = module.axis_context  # JAX exports neither of its two classes.
+    return Lowering(
+        devices=getattr(axes, "num_devices", None),
+        backend=module.backend,
+        is_export=module.lowering_parameters.for_export,
+        is_manual=hasattr(axes, "mesh") and set(axes.manual_axes) == set(axes.mesh.axis_names),
+        knows_mesh=getattr(axes, "abstract_mesh", None) is not None,
+    )

@@ -36,6 +36,8 @@ SUMS = frozenset({"add", "add_any", "sub"})
 ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 COMPARISONS = ORDERINGS | {"eq", "ne"}
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+FUSED_ATTENTION = "fused_attention"
+"""Two products and a softmax. Its parameter `rounded` lists the operands of those products."""
 BORDERS = frozenset({"scan", "while", "cond", "remat2", "shard_map"})
 """Their operands lie in memory before their bodies run."""
 
@@ -47,6 +49,7 @@ __all__ = [
     "COPIES",
     "EXCHANGES",
     "EXTREMES",
+    "FUSED_ATTENTION",
     "JOINS",
     "MOVES",
     "ORDERINGS",

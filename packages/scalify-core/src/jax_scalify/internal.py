@@ -34,7 +34,7 @@ from ._jaxpr.control import scan_parts
 from ._jaxpr.identities import known_zeros
 from ._jaxpr.rewriter import Rewriter
 from ._jaxpr.tracing import Traced, trace
-from ._jaxpr.walk import Site, current_site, last_readers, reaches, rebind, walk
+from ._jaxpr.walk import Site, current_site, last_readers, name_in_jax, reaches, rebind, walk
 from ._jaxpr.widener import Widener, round_mantissa
 from ._keywords import jax_scalify_keywords
 from ._paths import path_matches
@@ -116,6 +116,7 @@ __all__ = [
     "leafwise",
     "mix",
     "move_scale",
+    "name_in_jax",
     "narrowed",
     "near_unit",
     "nearest_data",

@@ -13,7 +13,7 @@ from .._config import current_config
 from .._dtypes import FLOAT16
 from .._jaxpr.dataflow import CALLS, Body, Graph, Node
 from .._jaxpr.walk import current_site, reaches, rebind, walk
-from .._kinds import CASTS, EXCHANGES, MOVES, PRODUCTS, kind_of
+from .._kinds import CASTS, EXCHANGES, FUSED_ATTENTION, MOVES, PRODUCTS, kind_of
 from .._plugins.registry import Ambiguous, Contribution, contributions
 from .._plugins.tables import RULES
 from .._probes import observing, unobserved
@@ -193,7 +193,7 @@ class Interpreter:
 
         Data of 8 bits or fewer has no bits to lose.
         """
-        if op.name not in PRODUCTS or op.storage.itemsize != 2:
+        if op.name not in (*PRODUCTS, FUSED_ATTENTION) or op.storage.itemsize != 2:
             return False
         return self._analysis.widths.multiplies_widened(self.node(op.eqn.outvars[0]))
 

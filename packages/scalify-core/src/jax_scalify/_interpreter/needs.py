@@ -109,7 +109,7 @@ def _through(widths: Widths, reader: Node, need: Need, position: int) -> Need | 
     if name in _TAKE_HINTS:
         is_hint = position > 0
         return None if is_hint else need
-    if widths.rounds(reader):
+    if widths.rounds_operand(reader, position):
         return _OPERAND
     if name == CARRY and not _is_short(reader):
         return need._replace(is_kept=True)

@@ -7,7 +7,7 @@ from .. import _blocks
 from .._dtypes import FLOAT32, is_narrow
 from .._jaxpr import dataflow
 from .._jaxpr.dataflow import INPUT, Graph, Node
-from .._kinds import MOVES, PRODUCTS, asks_for_precision, is_for_product
+from .._kinds import FUSED_ATTENTION, MOVES, PRODUCTS, asks_for_precision, is_for_product
 from .._plugins.hooks import Role
 
 _SOURCES = frozenset({INPUT, "from_parts", "scaled_like", "set_scaling"})
@@ -43,7 +43,15 @@ class Widths:
             return is_for_product(reader.eqn)
         if reader.op == "convert_element_type":
             return reader.is_float and reader.dtype.itemsize == 1
+        if _is_fused(reader):
+            return bool(reader.eqn.params["rounded"]) and not self.multiplies_widened(reader)
         return self.role(reader.op) in ("product", "attention")
+
+    def rounds_operand(self, reader: Node, position: int) -> bool:
+        """The same for one operand. Fused attention reads its masks and statistics as they are."""
+        if _is_fused(reader) and position not in reader.eqn.params["rounded"]:
+            return False
+        return self.rounds(reader)
 
     def _is_narrow_product(self, node: Node) -> bool:
         if not node.is_float or self.multiplies_widened(node):
@@ -59,6 +67,8 @@ class Widths:
     def multiplies_widened(self, node: Node) -> bool:
         """Whether `node` is a product that a 16-bit program runs in float32."""
         has_float32 = any(x.dtype == FLOAT32 for x in node.operands[:2])
+        if _is_fused(node):  # whose statistics are float32 whatever it multiplies
+            return has_float32 and any(map(self.is_widened, node.operands[:2]))
         return node.op in PRODUCTS and has_float32 and self.is_widened(node)
 
     def is_widened(self, node: Node) -> bool:
@@ -79,6 +89,11 @@ class Widths:
         # cuDNN's attention takes no float32, so the casts around it say nothing of the program.
         source = dataflow.trace_back(node, lambda x: x.op in MOVES)
         return self.role(source.op) != "attention"
+
+
+def _is_fused(node: Node) -> bool:
+    """Whether `node` is a result of the attention of `fuse`, which lists the operands it rounds."""
+    return node.op == FUSED_ATTENTION
 
 
 def _wide_readers(node: Node) -> list[Node]:

@@ -74,6 +74,12 @@ def calls_jax_function(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "jit" and _JAX_FOLDER in _definition(eqn.params["jaxpr"])
 
 
+def name_in_jax(jaxpr: AnyJaxpr) -> str | None:
+    """The name of the function that `jaxpr` was traced from, if it is one of JAX's own."""
+    name, _, file = _definition(jaxpr).partition(" ")
+    return name if _JAX_FOLDER in file else None
+
+
 def _definition(jaxpr: AnyJaxpr) -> str:
     """The name and the file of the function that `jaxpr` was traced from."""
     return _compat.open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""

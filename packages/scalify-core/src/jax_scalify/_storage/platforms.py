@@ -141,10 +141,7 @@ def _run_eagerly(*leaves: jax.Array, jaxpr: ClosedJaxpr, choose: Chooser) -> lis
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object, **params: Any) -> Any:
     lowering = lowering_of(ctx)
-    capability = 0.0
-    if platform == "cuda" and lowering.backend is not None:
-        devices = lowering.backend.devices()
-        capability = min(float(getattr(device, "compute_capability", 0)) for device in devices)
+    capability = lowering.capability if platform == "cuda" else 0.0
     target = Target(platform, lowering.devices, capability, lowering.is_export)
     return mlir.lower_fun(partial(_run_on, target, **params))(ctx, *operands)
 

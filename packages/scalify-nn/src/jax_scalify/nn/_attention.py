@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jax_scalify import internal
 from jax_scalify.nn._cache import KVCache, extended
 from jax_scalify.nn._checks import check_sizes, checked_mask
-from jax_scalify.nn._fused import fused_attention, may_fuse
 from jax_scalify.nn._linear import Linear
 from jax_scalify.nn._scaled import takes_scaled
+from jax_scalify.ops.internal import fused_attention, is_large_attention
 
 
 @internal.pickled_in("jax_scalify.nn")
@@ -22,7 +22,8 @@ from jax_scalify.nn._scaled import takes_scaled
 class MultiHeadAttention:
     """Attention with several heads, each of which computes `softmax(q k^T / sqrt(d)) v`.
 
-    Here `d` is the number of features of a head. On a GPU, cuDNN computes the heads where it can.
+    Here `d` is the number of features of a head. Long sequences take the faster forms of
+    `jsa.ops.fuse`.
 
     Attributes:
         query: The projection to the query heads, which lie one after another on the last axis.
@@ -147,27 +148,26 @@ class MultiHeadAttention:
         k = self.key(source).reshape(*source.shape[:-1], kv_heads, depth)
         v = self.value(source).reshape(*source.shape[:-1], kv_heads, depth)
 
-        positions = jnp.arange(length)[:, None]
         conditions = []
+        start = None
         if cache is not None:
-            positions = positions + cache.length
+            start = cache.length
             cache = extended(cache, k, v)
             filled = jnp.arange(cache.keys.shape[-3]) < cache.length
             # An unused slot may hold anything, and a weight of zero does not hide a NaN.
             k = jnp.where(filled[:, None, None], cache.keys, 0)
             v = jnp.where(filled[:, None, None], cache.values, 0)
             conditions.append(filled)
-        if self.causal:
-            conditions.append(jnp.arange(k.shape[-3]) <= positions)
+        keys = k.shape[-3]
         if mask is not None:
-            shape = (*x.shape[:-2], self.num_heads, length, k.shape[-3])
-            mask = checked_mask(mask, shape, "(..., num_heads, length, keys)")
-            conditions.append(mask)
+            shape = (*x.shape[:-2], self.num_heads, length, keys)
+            conditions.append(checked_mask(mask, shape, "(..., num_heads, length, keys)"))
 
-        if cache is None and may_fuse(q, k, v, mask):
-            heads = fused_attention(_attend_uncached, q, k, v, mask, self.causal)
-        else:
-            heads = _attend(q, k, v, conditions, may_see_nothing=mask is not None)
+        def attend() -> jax.Array:
+            causal = [_causal_mask(length, keys, start)] if self.causal else []
+            return _attend(q, k, v, conditions + causal, may_see_nothing=mask is not None)
+
+        heads = fused_attention(attend) if is_large_attention(length, keys) else attend()
         y = self.output(jax.lax.collapse(heads, heads.ndim - 2))
         if cache is None:
             return y
@@ -201,15 +201,12 @@ def _check_inputs(x: jax.Array, context: jax.Array | None, cache: KVCache | None
         )
 
 
-def _attend_uncached(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
-) -> jax.Array:
-    conditions = []
-    if causal:
-        conditions.append(jnp.tri(q.shape[-3], k.shape[-3], dtype=bool))
-    if mask is not None:
-        conditions.append(mask)
-    return _attend(q, k, v, conditions, may_see_nothing=mask is not None)
+def _causal_mask(length: int, keys: int, start: jax.Array | None) -> jax.Array:
+    """Which keys each query sees, if the first query stands at `start` or else at 0."""
+    positions = jnp.arange(length)[:, None]
+    if start is not None:
+        positions = positions + start
+    return jnp.arange(keys) <= positions
 
 
 def _attend(

@@ -3,9 +3,10 @@
 It is no API: these names hold for one minor version.
 """
 
-from ._fuse.attention import attention_fusions
+from ._fuse.attention import attention_fusions, attention_products, is_large_attention
 from ._fuse.experts import expert_fusions
 from ._fuse.fusion import Fusion
+from ._fuse.transform import fused_attention
 from ._products.bfloat16 import bfloat16_product, fp8_dot
 from ._products.float32 import narrow_dot, scaled_product
 from ._products.geometry import PRIMITIVES, Convolution, Dot, Product, product_of
@@ -48,12 +49,15 @@ __all__ = [
     "Step",
     "as_array",
     "attention_fusions",
+    "attention_products",
     "bfloat16_product",
     "call_as_program",
     "enclosing_equations",
     "expert_fusions",
     "fp8_dot",
+    "fused_attention",
     "holds_scaled_arrays",
+    "is_large_attention",
     "is_numpy_float",
     "narrow_dot",
     "on_plain_arrays",

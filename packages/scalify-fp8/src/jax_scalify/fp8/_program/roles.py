@@ -30,6 +30,7 @@ from jax_scalify.ops.internal import (
     Node,
     Program,
     Ragged,
+    attention_products,
     product_of,
     uncrossed,
     views,
@@ -387,7 +388,13 @@ class Roles:
             return self._softmaxes.mixers[product] or is_batched or not has_proven_weight
         if _Feeds.SCORES in feeds:
             return True
+        if product in self._around_softmaxes:  # such as `exp(log_softmax(scores))`
+            return is_batched or not has_proven_weight
         return _Feeds.SOFTMAX in feeds and is_batched and not has_proven_weight
+
+    @functools.cached_property
+    def _around_softmaxes(self) -> set[Node]:
+        return attention_products(self._program.graph)
 
     def _is_decoded(self, weight: Node) -> bool:
         """Whether the program computes `weight` from inputs of 8 bits or fewer alone."""

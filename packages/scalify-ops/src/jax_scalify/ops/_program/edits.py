@@ -1,6 +1,6 @@
 """Evaluating a graph in one walk, with a table of changes by each equation's address.
 
-Every transform that edits a program decides first, on the graph, and writes its decisions into `Edits`.
+A transform that edits a program decides first, on the graph, and writes its decisions into `Edits`.
 This doubles the result of each matmul:
 
     edits = Edits()
@@ -10,7 +10,8 @@ This doubles the result of each matmul:
     result = program.run(edits)
 
 To replace a whole subgraph, put the edit at its last equation, add the subgraph's inputs to
-`Edits.kept`, and read them with `Step.value`. The rest of the subgraph is then dead code.
+`Edits.kept`, and read them with `Step.value`. With `Edits.replaced` and `Edits.spared`, the walk
+leaves the rest of the subgraph out.
 
 The walk rebuilds only the calls and loops that hold an edit. It binds all others as they are.
 """
@@ -27,6 +28,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad
 
 from jax_scalify import internal
 from jax_scalify.internal import compat, dataflow
@@ -39,8 +41,8 @@ CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 INLINED_CALLS = frozenset({"jit", *compat.PLAIN_CALLS})
 """The calls whose bodies the walk evaluates in place, with no trace of their own."""
 
-# The attention of scalify-nn holds its plain form, and runs that once a product in it has changed.
-_FURTHER_CALLS = ("fused_attention",)
+# Fused attention holds its plain form, and runs that once a product in it has changed.
+_FURTHER_CALLS = (internal.kinds.FUSED_ATTENTION,)
 # The graph shows an expansion of this primitive, which is not among the equation's parameters.
 _NEVER_OPENED = "call_hi_primitive"
 
@@ -70,6 +72,8 @@ class Edits:
     Attributes:
         at: The edit that takes the place of the equation at each address.
         kept: The values that edits read with `Step.value`.
+        replaced: The values whose edits read none of their operands, but only `kept` values.
+        spared: The values that need not be computed, if only `replaced` or spared ones read them.
         counted: The scans whose passes edits tell apart with `Step.passes`.
         rules: For a call with a custom derivative, what makes the table of its derivative's rule.
             JAX traces that rule only when it needs it, so the rule is a graph of its own. JAX also
@@ -78,6 +82,8 @@ class Edits:
 
     at: dict[Address, Edit] = field(default_factory=dict)
     kept: set[Node] = field(default_factory=set)
+    replaced: set[Node] = field(default_factory=set)
+    spared: set[Node] = field(default_factory=set)
     counted: set[Address] = field(default_factory=set)
     rules: dict[Address, Callable[[dataflow.Graph], Edits]] = field(default_factory=dict)
 
@@ -93,8 +99,19 @@ def apply_edits(
         edits,
         around_edits=_prefixes(edits.at),
         around_kept=_prefixes(node.place.address for node in edits.kept),
+        needless=_needless(graph, edits),
     )
     return walk.run(graph.body, (), _Scope({}, {}, {}), args, consts)
+
+
+def _needless(graph: dataflow.Graph, edits: Edits) -> set[Node]:
+    """The spared values that nothing reads after all."""
+    found: set[Node] = set()
+    candidates = edits.spared - edits.kept - edits.replaced - set(graph.outputs)
+    for node in sorted(candidates, key=lambda node: -node.order):
+        if all(user in found or user in edits.replaced for user in node.users):
+            found.add(node)
+    return found
 
 
 def _prefixes(addresses: Iterable[Address]) -> set[Address]:
@@ -196,6 +213,11 @@ def as_array(x: Operand) -> jax.Array:
     return x
 
 
+def _filled(values: Sequence[Operand]) -> list[Operand]:
+    """`values` with zeros for those that were left out, which a call may take and not read."""
+    return [ad.instantiate_zeros(x) for x in values]
+
+
 @dataclass(frozen=True)
 class _Walk:
     """A table of edits, and the addresses of the equations that must be opened for it."""
@@ -203,6 +225,7 @@ class _Walk:
     edits: Edits
     around_edits: set[Address]
     around_kept: set[Address]
+    needless: set[Node]
 
     def run(
         self,
@@ -221,12 +244,22 @@ class _Walk:
 
         def apply(eqn: JaxprEqn, operands: list[Operand]) -> Sequence[Operand]:
             address = (*prefix, next(indices))
+            nodes = [body.variables[var] for var in eqn.outvars]
+            if self._is_left_out(eqn, address, nodes):
+                return [ad.Zero(var.aval) for var in eqn.outvars]
+            if self.edits.replaced.isdisjoint(nodes) or address not in self.edits.at:
+                operands = _filled(operands)
             results = self._evaluate(Step(eqn, operands, address, self, body, scope))
             keep(eqn.outvars, results)
             return results
 
         keep(compat.open_jaxpr(body.jaxpr)[0].invars, args)
-        return internal.walk(body.jaxpr, args, apply, consts)
+        return _filled(internal.walk(body.jaxpr, args, apply, consts))
+
+    def _is_left_out(self, eqn: JaxprEqn, address: Address, results: list[Node]) -> bool:
+        if not results or eqn.effects or not self.needless.issuperset(results):
+            return False
+        return address not in self.around_edits and address not in self.around_kept
 
     def _evaluate(self, step: Step) -> Sequence[Operand]:
         if step.address in self.edits.at:
