@@ -131,7 +131,7 @@ def shared(x: Operand, node: Node) -> Operand:
     if len(readers) < 2 and all(reader.op != "stop_scaling" for reader in node.users):
         return x
     # A border rounds what crosses it, and the readers on this side must see the same values.
-    if _is_costly(x) or _reaches_border(node):
+    if _is_costly(x) or _reaches_border(node) or _is_gradient_of_table(node):
         return in_memory(x)
     return x
 
@@ -168,6 +168,11 @@ def distance_of(x: Operand) -> Value | None:
 def _is_costly(x: Value) -> bool:
     """Whether `x` costs more to compute again than to read from memory."""
     return sum(lineage(x).reads.values()) > COSTLY_READS * _size(x)
+
+
+def _is_gradient_of_table(node: Node) -> bool:
+    """Whether `node` is summed up in float32, and then read several times by an optimizer."""
+    return node.op == "scatter-add" and node.phase == "backward"
 
 
 def _reaches_border(node: Node) -> bool:

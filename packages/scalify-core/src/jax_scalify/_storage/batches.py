@@ -16,9 +16,16 @@ from jax import lax
 from .._array import ScaledArray, assemble, raw_scale
 from .._blocks import Blocks, count
 from ..typing import AnyArray, AxisName
-from .dither import Parts, Past, dithered, dithered_in_full_range, scale_in_full_range
+from .dither import (
+    Parts,
+    Past,
+    dithered,
+    dithered_in_full_range,
+    mirrored_magnitudes,
+    scale_in_full_range,
+)
 from .narrowing import fill, scale_for
-from .peak import peak
+from .peak import peak, peaks_together
 from .platforms import by_device, tuned
 
 _BATCH = 64  # arrays
@@ -46,9 +53,18 @@ class Layout(NamedTuple):
 
     def measure(self, x: jax.Array) -> jax.Array:
         """The scale of a state."""
+        return self.scale_from([peak(y, self.blocks) for y in self.to_measure(x)])
+
+    def to_measure(self, x: jax.Array) -> list[jax.Array]:
+        """The arrays whose peaks decide the scale of the state `x`."""
         if self.may_outgrow:
-            return scale_in_full_range(x, self.blocks, self.axes, self.outgrows_from)
-        return scale_for(peak(x, self.blocks), self.storage, self.scale_dtype)
+            return [x, mirrored_magnitudes(x)]
+        return [x]
+
+    def scale_from(self, peaks: list[jax.Array]) -> jax.Array:
+        if self.may_outgrow:
+            return scale_in_full_range(peaks[0], peaks[1], self.axes, self.outgrows_from)
+        return scale_for(peaks[0], self.storage, self.scale_dtype)
 
     def rounded(self, x: jax.Array, past: Past, measure: Callable[[jax.Array], jax.Array]) -> Parts:
         if self.may_outgrow:
@@ -148,8 +164,8 @@ def _fill_with_moments(states: list[Unfilled], change: Change) -> list[Parts]:
         # differ by.
         twin = jnp.maximum(abs(old + lax.reduce_precision(update, 8, 23)), abs(old) * 2.0**-20)
         measured = [twin, *(x for x, _ in pairs[1:])]
-        scales = [layout.measure(x) for layout, x in zip(layouts, measured, strict=True)]
-        triples = zip(layouts, pairs, lax.optimization_barrier(scales), strict=True)
+        scales = lax.optimization_barrier(_scales_together(layouts, measured))
+        triples = zip(layouts, pairs, jnp.unstack(scales), strict=True)
         return [layout.rounded(x, past, _always(scale)) for layout, (x, past), scale in triples]
 
     def one_by_one(*arrays: jax.Array) -> list[Parts]:
@@ -157,6 +173,14 @@ def _fill_with_moments(states: list[Unfilled], change: Change) -> list[Parts]:
         return [_fill_batch([pair], layout)[0] for pair, layout in zip(pairs, layouts, strict=True)]
 
     return by_device(in_two_passes, one_by_one, *arrays)
+
+
+def _scales_together(layouts: list[Layout], states: list[jax.Array]) -> jax.Array:
+    """The scales of states of one shape, as a vector. Each scalar would take kernels of its own."""
+    arrays = [layout.to_measure(x) for layout, x in zip(layouts, states, strict=True)]
+    peaks = iter(jnp.unstack(peaks_together([y for own in arrays for y in own])))
+    pairs = zip(layouts, arrays, strict=True)
+    return jnp.stack([layout.scale_from([next(peaks) for _ in own]) for layout, own in pairs])
 
 
 def _always(scale: jax.Array) -> Callable[[jax.Array], jax.Array]:

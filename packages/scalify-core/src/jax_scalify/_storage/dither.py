@@ -22,12 +22,11 @@ from jax.typing import ArrayLike
 from .. import _blocks
 from .._blocks import Blocks
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, SMALLEST_SCALE, bits_of, floats_of, times
-from .._pow2 import pow2_round
+from .._pow2 import pow2_reciprocal, pow2_round
 from .._probes import note_rounding, unobserved
 from .._spare_bits import PERIOD, count_in, has_outgrown, marked_as_outgrown
 from ..typing import AxisName
 from .narrowing import ceiling, scale_for
-from .peak import peak
 from .rounding import Grid, grid_of, round_stochastically
 from .shards import differing_axes
 
@@ -95,14 +94,24 @@ def dithered(x: jax.Array, past: Past, storage: np.dtype, blocks: Blocks, choose
 
 
 @unobserved()
+def mirrored_magnitudes(x: jax.Array) -> jax.Array:
+    """An array whose peak stands for the smallest magnitude in `x` that is not zero.
+
+    Magnitudes have the order of their bits. Mirrored, the smallest is the peak, and zero is no
+    finite number.
+    """
+    return _mirrored(abs(x))
+
+
+@unobserved()
 def scale_in_full_range(
-    x: jax.Array, blocks: Blocks, axes: tuple[AxisName, ...], least_peak: float
+    largest: jax.Array, mirrored: jax.Array, axes: tuple[AxisName, ...], least_peak: float
 ) -> jax.Array:
-    """An FP16 scale for `x`, marked for each block in which bfloat16 would hold an entry better.
+    """An FP16 scale, marked for each block in which bfloat16 would hold an entry better.
 
     Args:
-      x: the values.
-      blocks: what shares a scale.
+      largest: the peak of the values.
+      mirrored: the peak of their `mirrored_magnitudes`.
       axes: the mesh axes whose shards must decide alike.
       least_peak: a block whose scale is too small for an entry of this size is never marked.
     """
@@ -113,11 +122,8 @@ def scale_in_full_range(
             return lax.pmax(value, differing)
         return value
 
-    scale = agreed(scale_for(peak(x, blocks), FLOAT16))
-    # Magnitudes have the order of their bits. Mirrored, the smallest is the peak, and zero is no
-    # finite number.
-    smallest = _mirrored(peak(_mirrored(abs(x)), blocks))
-    loses_entries = smallest < scale * _EIGHT_BITS
+    scale = agreed(scale_for(largest, FLOAT16))
+    loses_entries = _mirrored(mirrored) < scale * _EIGHT_BITS
     if least_peak:
         loses_entries &= scale >= least_peak / ceiling(FLOAT16)
     return marked_as_outgrown(scale, agreed(loses_entries.astype(np.int32)) > 0)
@@ -135,7 +141,8 @@ def dithered_in_full_range(
         dropped=jnp.where(by_entry, coarse.dropped, fine.dropped),
         smallest_normal=jnp.where(by_entry, coarse.smallest_normal, fine.smallest_normal),
     )
-    rounded = _round(_over(x, scale, blocks), grid, past.seed)
+    data = times(x, _blocks.spread(pow2_reciprocal(scale), blocks, x.shape))
+    rounded = _round(data, grid, past.seed)
     note_rounding(x, rounded, _blocks.spread(scale, blocks, x.shape), dtype=FLOAT16)
     as_bfloat16 = lax.bitcast_convert_type((bits_of(rounded) >> 16).astype(np.uint16), FLOAT16)
     return jnp.where(by_entry, as_bfloat16, rounded.astype(FLOAT16))

@@ -1,9 +1,11 @@
 """Measuring: the largest finite magnitude in an array."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,6 +16,7 @@ from .._probes import note_measurement, unobserved
 from .platforms import tuned
 
 FLOAT32_MAX = np.finfo(np.float32).max
+_LONG_ROW = 1024
 _ONE_BINADE = np.int32(1 << 23)
 
 
@@ -43,6 +46,25 @@ def peak_along(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     This is for a kernel, which cannot call `peak`.
     """
     return _magnitude(lax.reduce(_keys(x), _ONE_BINADE, lax.max, axes))
+
+
+def peaks_together(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The peak of each of some arrays of one shape, as a vector.
+
+    XLA takes a large maximum in two kernels. Here all arrays share the second one.
+    """
+    shape = arrays[0].shape
+    rows = [lax.reduce(_keys(x), _ONE_BINADE, lax.max, _axes_of_rows(shape)) for x in arrays]
+    stacked = jnp.stack(rows)
+    return _magnitude(lax.reduce(stacked, _ONE_BINADE, lax.max, range(1, stacked.ndim)))
+
+
+def _axes_of_rows(shape: tuple[int, ...]) -> range:
+    """The last axes, as many as make a row long."""
+    first = len(shape)
+    while first > 0 and _blocks.count(math.prod(shape[first:])) < _LONG_ROW:
+        first -= 1
+    return range(first, len(shape))
 
 
 def _keys(x: jax.Array) -> jax.Array:

@@ -3,10 +3,14 @@
 They need the values, which stay in float32 until they are stored.
 """
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_scalify.extend import Op, Rule, families
-from jax_scalify.internal import pow2_round, wide
+from jax_scalify.internal import by_device, is_activation, pow2_round, wide
 from jax_scalify.typing import Operand
 
 
@@ -16,6 +20,24 @@ def _near_one(op: Op, *_: object) -> Operand:
 
 def _near_operand(op: Op, *_: object) -> Operand:
     return op.result(op.compute()[0], expected=op.tracked[0].expected)
+
+
+def _logistic(op: Op, x: Operand) -> Operand:
+    if is_activation(x) and op.params.get("accuracy") is None:
+        y = _logistic_by_device(wide(x))
+    else:
+        (y,) = op.compute()
+    return op.result(y, expected=op.scale(lambda: 1.0))
+
+
+@partial(jax.jit, inline=True)
+def _logistic_by_device(x: jax.Array) -> jax.Array:
+    def without_select(x: jax.Array) -> jax.Array:
+        # JAX's form for a GPU compares `x` with 0, and XLA keeps that array for the backward pass.
+        small = lax.exp(-lax.abs(x))
+        return lax.max(small, lax.sign(x)) / (1 + small)
+
+    return by_device(without_select, lax.logistic, x)
 
 
 def _nextafter(op: Op, x: Operand, toward: Operand) -> Operand:
@@ -39,7 +61,7 @@ def _predicate(op: Op, *_: object) -> list[Operand]:
 
 
 _BOUNDED = """
-    sign tanh erf logistic erfc sin cos asin acos atan atan2 sinpi cospi asinpi acospi atanpi
+    sign tanh erf erfc sin cos asin acos atan atan2 sinpi cospi asinpi acospi atanpi
     atan2pi
 """
 _UNBOUNDED = """
@@ -54,6 +76,7 @@ RULES = {
         _UNBOUNDED.split(), Rule(_near_one, "1, or measured if the values are far from that")
     ),
     **dict.fromkeys(("floor", "ceil", "round"), Rule(_near_operand, "the operand's scale")),
+    "logistic": Rule(_logistic, "bounded"),
     "nextafter": Rule(_nextafter, "the operand's scale"),
     **dict.fromkeys(_PREDICATES.split(), Rule(_predicate, "compares values; a plain result")),
 }
