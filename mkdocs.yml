@@ -17,6 +17,7 @@ nav:
   - Guides:
       - frameworks.md
       - fp8.md
+      - fuse.md
       - optimizers.md
       - fine-tuning.md
       - layers.md

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_scalify import internal
 from jax_scalify.internal import BFLOAT16, compat
-from jax_scalify.typing import AnyJaxpr, Operand
+from jax_scalify.typing import AnyJaxpr, Aval, Operand
 
 from . import cudnn, definition, partition
 from .blocks import ACCELERATOR_TILE, CPU_TILE, Blocks
@@ -200,7 +200,8 @@ def _lower(
             return form(*arrays)
 
     # The forms run alike on every shard, so they need not track which arrays vary among them.
-    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    avals: Sequence[Aval] = ctx.avals_in
+    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
     return mlir.lower_fun(run)(ctx.replace(avals_in=bare), *operands)
 
 

@@ -219,6 +219,8 @@ def _fused(around: Surroundings, path: list[Node], mixer: Node) -> _Fused:
         raise NotFusedError("its operands are empty, or are no floats of 16 bits or more")
     if scorer.size < FEWEST_SCORES:
         raise NotFusedError("it is small")
+    if internal.observing.value or "jet" in internal.enclosing_transforms():
+        raise NotFusedError("a report or a jet must see its operations")
     if mixer in around.sealed or scorer in around.sealed:
         raise NotFusedError("it lies in a function with its own derivative")
     if mixer.place.loops != scorer.place.loops:

@@ -60,7 +60,7 @@ class Surroundings:
     @cached_property
     def constant(self) -> set[Node]:
         """The values that follow from arrays which are known while tracing."""
-        found = set()
+        found: set[Node] = set()
         for node in self._graph.nodes:
             if node.op == dataflow.CONSTANT:
                 is_constant = known_array(node) is not None

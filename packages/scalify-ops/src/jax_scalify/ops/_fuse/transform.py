@@ -50,11 +50,9 @@ def fuse(fun: Function) -> Function:
     return fused
 
 
-def fused_attention(attend: Function, *args: PyTree) -> PyTree:
-    """`attend(*args)` with its attention fused, for a layer that holds nothing else."""
-    if internal.observing.value:  # A report shows the operations inside.
-        return attend(*args)
-    return _run_fused(Program.of_call(attend, args, {}))
+def fused_attention(attend: Function) -> PyTree:
+    """`attend()` with its attention fused, for a layer that holds nothing else."""
+    return _run_fused(Program.of_call(attend, (), {}))
 
 
 def _run_fused(program: Program) -> PyTree:
