@@ -168,3 +168,43 @@ def test_each_expert_has_its_own_history():
     # An expert that is sent its first rows borrows the others' magnitude.
     sizes = jnp.array([21, 30, 0, 30])
     assert error(step(history, {"w": w}, sizes)[0]["w"][1], X[21:51].T @ G[21:51]) < 0.09
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("recipe", ["token", "delayed", "propagated", "mxfp8"])
+def test_fusing_changes_no_rounding(recipe, each_rounding):
+    def step(fuse):
+        loss = autocast(lambda params: jnp.vdot(lax.ragged_dot(X, params["w"], SIZES), G), recipe, fuse=fuse)
+        return jax.jit(lambda params: with_history(jax.value_and_grad(loss))(None, params))
+
+    lowered = [step(fuse).lower({"w": W}) for fuse in (True, False)]
+    assert ["4x96x" in each.as_text() for each in lowered] == [False, True]  # a copy of the rows for each expert
+    (fused, history), (plain, plain_history) = (each.compile()({"w": W}) for each in lowered)
+    assert error(fused, plain) < 1e-4
+    assert history.names == plain_history.names
+    np.testing.assert_array_equal(history.bits, plain_history.bits)
+
+
+def test_explain_says_what_is_fused():
+    def layer(params):
+        return lax.ragged_dot(X, params["many"], SIZES) + lax.ragged_dot(X, params["one"], SIZES[:1])
+
+    params = {"many": W, "one": W[:1]}
+    for fun in (layer, jsa.ops.fuse(layer)):
+        many, one = explain(fun, Recipe(exclude="many"))(params)
+        assert (many.primitive, many.paths, many.converted, many.fused) == (
+            "ragged_dot_general",
+            ("many",),
+            False,
+            True,
+        )
+        assert (one.converted, one.fused, one.fusion) == (True, False, "it has only one expert")
+    assert [op.fusion for op in explain(layer, fuse=False)(params)] == [None, None]
+
+
+def test_a_report_sees_fused_experts_as_it_sees_others():
+    def rows(fuse):
+        layer = autocast(lambda params: lax.ragged_dot(X, params["w"], SIZES), fuse=fuse)
+        return str(jsa.ops.report(layer)({"w": W}))
+
+    assert rows(True) == rows(False)

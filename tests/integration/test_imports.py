@@ -35,7 +35,7 @@ LAYERS = {
     "ops": """
         __init__ families internal _plugin
         _report _axis_scaler _casting _custom_scale _debugging _rescaling _backward _fuse
-        _observe _rules _cpu
+        _observe _rules _cpu _experts
         _products _program _attention
     """,
     "fp8": """

@@ -28,6 +28,7 @@ from jax_scalify.ops.internal import (
     Ragged,
     Step,
     call_as_program,
+    expert_fusions,
     product_of,
 )
 from jax_scalify.typing import Function, Leaf, Operand, PyTree, TreeDef
@@ -196,6 +197,9 @@ class _Recorder:
             varies = [x in from_batch for x in slot.node.operands[:2]]
             edits.at[slot.node.place.address] = partial(self._watch, slot, varies)
             edits.counted |= scans_over(slot.layers, slot.node)
+        for fusion in expert_fusions(chosen.program.graph):
+            if fusion.add_to is not None:
+                fusion.add_to(edits)
         return chosen.program.run(edits)
 
     def _watch(self, slot: Slot, varies: list[bool], step: Step) -> list[Operand]:

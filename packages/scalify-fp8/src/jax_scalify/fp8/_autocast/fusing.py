@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jax_scalify.fp8._autocast.choice import Chosen
 from jax_scalify.fp8._operation import Operation
-from jax_scalify.ops.internal import Fusion, attention_fusions
+from jax_scalify.ops.internal import Fusion, attention_fusions, expert_fusions
 
 
 def fusions_for(chosen: Chosen) -> list[Fusion]:
@@ -15,7 +15,7 @@ def fusions_for(chosen: Chosen) -> list[Fusion]:
         if is_converted and fusion.add_to is not None:
             fusion = Fusion(fusion.products, "the recipe converts its products")
         found.append(fusion)
-    return found
+    return found + expert_fusions(chosen.program.graph)
 
 
 def operations_with(chosen: Chosen, fusions: list[Fusion]) -> list[Operation]:

@@ -30,7 +30,7 @@ class PerExpert(NamedTuple):
 @internal.unobserved()
 def without_padding(x: jax.Array, product: Ragged, side: int, sizes: jax.Array) -> jax.Array:
     """`x` with zeros in the rows that no expert reads, which may hold anything."""
-    if not product.has_padding:
+    if not product.has_padding or not product.has_rows(side):
         return x
     return jnp.where(product.experts(side, sizes) < sizes.shape[-1], x, 0)
 

@@ -250,7 +250,7 @@ def product_of(eqn: JaxprEqn) -> Product:
     if eqn.primitive.name == Dot.name:
         return Dot.of(eqn.params["dimension_numbers"], shapes[:2], eqn.params.get("out_sharding"))
     if eqn.primitive.name == Ragged.name:
-        return Ragged.of(eqn.params, shapes)
+        return Ragged.of(eqn.params, shapes, eqn.primitive)
     return Convolution.of(eqn.params, shapes)
 
 

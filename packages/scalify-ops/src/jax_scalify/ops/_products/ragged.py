@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
 
 from jax_scalify import internal
-from jax_scalify.typing import Aval, Params
+from jax_scalify.typing import Aval, Operand, Params
 
 Labels = tuple[int, ...]
 RESULT = 2
@@ -37,7 +38,8 @@ class Ragged:
     Triples are (lhs, rhs, result). Its group sizes are an argument of its methods.
 
     The `ragged` axis is shared out among the experts. The group sizes may differ along the `prefix`
-    axes. Labels rise in the order in which JAX wants the axes.
+    axes. Labels rise in the order in which JAX wants the axes. A `primitive` takes the place of
+    JAX's own, in this product and in its gradients.
     """
 
     labels: tuple[Labels, ...]
@@ -45,12 +47,15 @@ class Ragged:
     ragged: int
     prefix: Labels
     out_sharding: jax.NamedSharding | None = None
+    primitive: Primitive | None = None
     wide_result = False
     can_rotate = True
     name = "ragged_dot_general"
 
     @staticmethod
-    def of(params: Params, shapes: Sequence[tuple[int, ...]]) -> "Ragged":
+    def of(
+        params: Params, shapes: Sequence[tuple[int, ...]], primitive: Primitive | None = None
+    ) -> "Ragged":
         numbers = params["ragged_dot_dimension_numbers"]
         lhs_shape, rhs_shape, _, result_shape = (tuple(shape) for shape in shapes)
         (summed, rhs_summed), (batch, rhs_batch) = numbers.dot_dimension_numbers
@@ -80,6 +85,7 @@ class Ragged:
             ragged=lhs[ragged_axis],
             prefix=tuple(range(lhs[ragged_axis])),
             out_sharding=params.get("out_sharding"),
+            primitive=primitive,
         )
 
     def multiply(
@@ -92,7 +98,9 @@ class Ragged:
     ) -> jax.Array:
         """The product, with a result of `dtype`."""
         given, right, result = self.labels
-        if _EXPERT in given:  # JAX takes the experts' weights only on the right.
+        # JAX takes the experts' weights only on the right, and their gradient needs no transpose if
+        # its last axis comes from there.
+        if _EXPERT in given or (self.sums_rows and result[-1] in given):
             lhs, rhs = rhs, lhs
             given, right = right, given
         left = sorted(given)
@@ -119,10 +127,21 @@ class Ragged:
 
         lhs = lax.transpose(lhs, _positions(given, left))
         precision = precision or lax.Precision.DEFAULT
-        y = lax.ragged_dot_general(
-            lhs, rhs, sizes, numbers, precision, dtype, out_sharding=out_sharding
-        )
+
+        def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+            return lax.ragged_dot_general(
+                lhs, rhs, sizes, numbers, precision, dtype, out_sharding=out_sharding
+            )
+
+        # JAX's function checks the operands, and puts the parameters into their usual form.
+        operands = lhs, rhs, sizes
+        (y,) = internal.walk(jax.make_jaxpr(ragged_dot)(*operands), operands, self._bind)
         return lax.transpose(y, _positions(made, result))
+
+    def _bind(self, eqn: JaxprEqn, operands: list[Operand]) -> list[Operand]:
+        if self.primitive is not None and eqn.primitive.name == self.name:
+            eqn = eqn.replace(primitive=self.primitive)
+        return internal.rebind(eqn, operands)
 
     def finish(self, result: jax.Array) -> jax.Array:
         return result
@@ -152,6 +171,10 @@ class Ragged:
         JAX ignores the sizes if a batch axis is the ragged one.
         """
         return any(_EXPERT in labels for labels in self.labels)
+
+    def has_rows(self, side: int) -> bool:
+        """Whether an operand or the result has the ragged axis. The experts' weights have not."""
+        return self.ragged in self.labels[side]
 
     @property
     def sums_rows(self) -> bool:
