@@ -60,7 +60,7 @@ from ._storage.narrowing import (
     unscaled_data,
 )
 from ._storage.peak import peak, peak_along
-from ._storage.platforms import by_device, tuned
+from ._storage.platforms import by_device, on_one_cpu, tuned
 from ._storage.primitives import annotation, scalar_query, scaled_like, unscaled
 from ._transforms.leafwise import leafwise
 from ._transforms.modules import keeping_updates
@@ -123,6 +123,7 @@ __all__ = [
     "note_result",
     "note_rounding",
     "observing",
+    "on_one_cpu",
     "open_released_pickles",
     "path_matches",
     "peak",

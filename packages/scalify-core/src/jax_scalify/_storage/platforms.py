@@ -115,6 +115,19 @@ def tuned(name: str, general: Function, *arrays: PyTree, **options: object) -> P
     return _bind(partial(general, **options), choose, arrays)
 
 
+def on_one_cpu(general: Function, kernel: Function, *arrays: jax.Array) -> PyTree:
+    """As `tuned`, for a CPU's `kernel` that belongs to one caller and has no name among plugins."""
+    if observing.value or not jax.sharding.get_abstract_mesh().empty:
+        return general(*arrays)
+
+    def choose(target: Target) -> Function | None:
+        if target.devices != 1 or target.is_batched or target.platform != "cpu":
+            return None
+        return kernel
+
+    return _bind(general, choose, arrays)
+
+
 def _bind(general: Function, choose: Chooser, arrays: Sequence[PyTree]) -> PyTree:
     jaxpr, shapes = jax.make_jaxpr(general, return_shape=True)(*arrays)
     results = by_platform_p.bind(*jax.tree.leaves(arrays), jaxpr=jaxpr, choose=choose)

@@ -3,6 +3,8 @@
 It is no API: these names hold for one minor version.
 """
 
+from ._cpu.matmul import gains_by_scaling_first, matrix_product
+from ._cpu.rows import fill_rows, fill_terms
 from ._fuse.attention import attention_fusions, attention_products, is_large_attention
 from ._fuse.experts import expert_fusions
 from ._fuse.fusion import Fusion
@@ -54,11 +56,15 @@ __all__ = [
     "call_as_program",
     "enclosing_equations",
     "expert_fusions",
+    "fill_rows",
+    "fill_terms",
     "fp8_dot",
     "fused_attention",
+    "gains_by_scaling_first",
     "holds_scaled_arrays",
     "is_large_attention",
     "is_numpy_float",
+    "matrix_product",
     "narrow_dot",
     "on_plain_arrays",
     "path_name",

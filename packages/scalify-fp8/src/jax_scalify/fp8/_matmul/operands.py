@@ -20,9 +20,9 @@ from jax_scalify.fp8._matmul.current import (
     Stored,
     fp8_product,
     is_constant_along_sum,
+    quantize_rows,
     quantize_under,
     quantize_whole,
-    row_peaks,
 )
 from jax_scalify.fp8._matmul.derivatives import is_under_jet, once_differentiable
 from jax_scalify.fp8._matmul.experts import PerExpert
@@ -276,7 +276,7 @@ def _measured(x: jax.Array, form: SharedForm, under_jet: bool) -> Quantized:
     def run(x: jax.Array) -> Quantized:
         values = internal.unscaled(x, for_product=True)
         if form.blocks is not None:
-            return quantize_under(values, row_peaks(values, form.blocks), dtype, saturate=False)
+            return quantize_rows(values, form.blocks, dtype)
         if internal.inside_scalify():  # where the scale of stored weights spares their measurement
             return quantize_under(values, known_peak(x), dtype, saturate=False)
         return quantize_whole(values, dtype)

@@ -8,6 +8,7 @@ needs no second cast.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,18 @@ import numpy as np
 
 from jax_scalify import internal
 from jax_scalify.fp8._matmul import experts
-from jax_scalify.fp8._matmul.current import Quantized, Stored, quantize_under, row_peaks
+from jax_scalify.fp8._matmul.current import (
+    Quantized,
+    Stored,
+    leading_row_axes,
+    quantize_under,
+    row_peaks,
+)
 from jax_scalify.fp8._matmul.derivatives import once_differentiable
 from jax_scalify.fp8._matmul.experts import PerExpert
 from jax_scalify.fp8._matmul.operand_format import Place, term_blocks
 from jax_scalify.fp8._matmul.operands import Narrow
-from jax_scalify.ops.internal import Dot, Ragged
+from jax_scalify.ops.internal import Dot, Ragged, fill_terms
 
 
 def narrow_with_scales_of(
@@ -50,27 +57,56 @@ def narrow_with_scales_of(
         values = internal.unscaled(x, for_product=True)
         if isinstance(product, Ragged):
             values = experts.without_padding(values, product, side, *sizes)
-        with internal.unobserved():
-            terms = values * factors.astype(values.dtype)
+        blocks = term_blocks(product, side, x.ndim)
+        is_batched = isinstance(product, Dot) and bool(product.batch[side])
+        if not (by_rows or is_batched or isinstance(product, Ragged)):
+            return _under_one_scale(values, factors, blocks, dtype)
+        terms = _terms(values, factors)
         if by_rows:
             blocks = tuple(-1 if axis in product.summed[side] else 1 for axis in range(x.ndim))
             return quantize_under(terms, internal.peak(terms, blocks), dtype, saturate=False)
-        # The gradient of the activation measures the same rows, and XLA does that once.
-        rows = row_peaks(values, term_blocks(product, side, x.ndim))
-        with internal.unobserved():
-            rows = rows * factors
+        rows = _peaks_of_terms(values, factors, blocks)
         if isinstance(product, Ragged):
             peaks = experts.expert_peaks(rows, product, side, *sizes)
             own_place = Place(product, side, sizes)
             return experts.quantize_by_expert(terms, peaks, dtype, own_place, saturate=False)
         with internal.unobserved():
-            if isinstance(product, Dot) and product.batch[side]:
-                peak = jnp.max(rows, product.summed[side], keepdims=True, initial=0)
-            else:
-                peak = rows.max(initial=0)
+            peak = jnp.max(rows, product.summed[side], keepdims=True, initial=0)
         return quantize_under(terms, peak, dtype, saturate=False)
 
     return once_differentiable(run, x, scale, place.sizes), other
+
+
+@internal.unobserved()
+def _terms(x: jax.Array, factors: jax.Array) -> jax.Array:
+    return x * factors.astype(x.dtype)
+
+
+def _peaks_of_terms(x: jax.Array, factors: jax.Array, blocks: tuple[int, ...]) -> jax.Array:
+    """The gradient of the activation measures the same rows of `x`, and XLA does that once."""
+    rows = row_peaks(x, blocks)
+    with internal.unobserved():
+        return rows * factors
+
+
+@partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _under_one_scale(
+    x: jax.Array, factors: jax.Array, blocks: tuple[int, ...], dtype: np.dtype
+) -> Quantized:
+    """The terms `x * factors`, narrowed."""
+
+    def general(x: jax.Array, factors: jax.Array) -> Quantized:
+        terms = _terms(x, factors)
+        rows = _peaks_of_terms(x, factors, blocks)
+        with internal.unobserved():
+            peak = rows.max(initial=0)
+        return quantize_under(terms, peak, dtype, saturate=False)
+
+    row_axes = leading_row_axes(x, blocks)
+    if row_axes is None or factors.size != math.prod(x.shape[:row_axes]):
+        return general(x, factors)
+    kernel = partial(fill_terms, row_axes=row_axes, storage=dtype)
+    return internal.on_one_cpu(general, kernel, x, factors)
 
 
 def _across(scale: jax.Array, place: Place, rank: int) -> jax.Array:

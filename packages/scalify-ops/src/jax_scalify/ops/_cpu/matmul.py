@@ -5,8 +5,10 @@ because XLA transposes other operands in slow fused loops.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -54,10 +56,38 @@ def _dot(
     summed, (batch, _) = dimensions
     if batch:
         return lax.dot_general(_values(a, *scales[:1]), _values(b, *scales[1:]), dimensions)
-    left, sum_left = as_matrix(a, summed[0])
-    right, sum_right = as_matrix(b, summed[1])
-    y = dot(_values(left, *scales[:1]), sum_left, _values(right, *scales[1:]), sum_right)
-    return lax.reshape(y, free_shape(a, b, summed))
+    return matrix_product(a, b, *scales, summed=summed)
+
+
+def gains_by_scaling_first(a: jax.Array, b: jax.Array, dimensions: Dimensions) -> bool:
+    """Whether `matrix_product` is the best form for a product of these operands."""
+    _, (batch, _) = dimensions
+    if batch or not have_entries(a, b):
+        return False
+    return a.size + b.size >= _SMALL and streamed_side(a, b, dimensions) is None
+
+
+def matrix_product(
+    a: jax.Array, b: jax.Array, *scales: jax.Array, summed: Sequence[Sequence[int]]
+) -> jax.Array:
+    """The float32 product of data without batch axes.
+
+    A scale is a scalar, or has one entry for each index of its operand's free axes.
+    """
+    left = _scaled_matrix(a, summed[0], *scales[:1])
+    right = _scaled_matrix(b, summed[1], *scales[1:])
+    return lax.reshape(dot(*left, *right), free_shape(a, b, summed))
+
+
+def _scaled_matrix(
+    data: jax.Array, summed: Sequence[int], scale: jax.Array | None = None
+) -> tuple[jax.Array, int]:
+    """The values as a matrix, and which of its axes is summed."""
+    matrix, axis = as_matrix(data, summed)
+    if scale is not None and scale.ndim:
+        shape = [1 if i in summed else n for i, n in enumerate(data.shape)]
+        scale, _ = as_matrix(jnp.broadcast_to(scale, shape), summed)
+    return _values(matrix, scale), axis
 
 
 def _values(data: jax.Array, scale: jax.Array | None = None) -> jax.Array:
@@ -75,7 +105,7 @@ def _values(data: jax.Array, scale: jax.Array | None = None) -> jax.Array:
     # finite.
     largest = np.float32(2.0 ** (128 - math.floor(math.log2(ceiling(data.dtype)))))
     just_below = np.nextafter(largest, np.float32(0))
-    return lax.mul(x, lax.select(lax.eq(scale, largest), just_below, scale))
+    return lax.mul(x, lax.select(lax.eq(scale, largest), lax.full_like(scale, just_below), scale))
 
 
 KERNELS = {"dot": Kernel(_suits, _dot)}

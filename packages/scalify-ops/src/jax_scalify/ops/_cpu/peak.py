@@ -12,7 +12,7 @@ from jax_scalify.internal import peak_along, pow2_reciprocal, scale_for
 from .casts import narrowed
 from .unfused import apart
 
-_SHORT = 32  # XLA splits a reduction along a longer axis into several kernels
+SHORT = 32  # XLA splits a reduction along a longer axis into several kernels
 _LANES = 256
 _ONE_KERNEL = 2**17  # entries; more are worth a second kernel, which lets the first run in parallel
 
@@ -23,8 +23,8 @@ def _suits(x: jax.Array, **_: np.dtype) -> bool:
 
 def _peak(x: jax.Array) -> jax.Array:
     """The peak, in one pass that writes no masked copy."""
-    shape = _short_axes(x.size)
-    if x.size <= _ONE_KERNEL and shape[0] <= _SHORT:
+    shape = short_axes(x.size)
+    if x.size <= _ONE_KERNEL and shape[0] <= SHORT:
         # Without the barrier, XLA undoes the reshape.
         return peak_along(lax.optimization_barrier(lax.reshape(x, shape)), range(len(shape)))
     if len(shape) == 1 or x.size <= _ONE_KERNEL:
@@ -34,12 +34,12 @@ def _peak(x: jax.Array) -> jax.Array:
     return lax.reduce_max(peak_along(stacked, [1]), (0, 1))
 
 
-def _short_axes(size: int) -> tuple[int, ...]:
-    """A shape of `size` entries, in which only the first axis can be longer than `_SHORT`."""
-    last = next(length for length in range(_SHORT, 0, -1) if size % length == 0)
+def short_axes(size: int) -> tuple[int, ...]:
+    """A shape of `size` entries, in which only the first axis can be longer than `SHORT`."""
+    last = next(length for length in range(SHORT, 0, -1) if size % length == 0)
     if last in (1, size):
         return (size,)
-    return (*_short_axes(size // last), last)
+    return (*short_axes(size // last), last)
 
 
 def _fill(x: jax.Array, *, storage: np.dtype, scale_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
