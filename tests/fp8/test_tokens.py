@@ -72,3 +72,20 @@ def test_saved_recipes_keep_their_meaning():
     older = Recipe()
     del vars(older)["granularity"], vars(older)["unseen"]
     assert pickle.loads(pickle.dumps(older)) == current
+
+
+def test_the_cpus_forms_round_as_the_general_ones():
+    # Rows of every magnitude, zeros, and a peak just above a power of two times E4M3's largest number.
+    x = np.array(normal(0, 2, 96, 256)) * np.float32(10.0) ** np.linspace(-25, 25, 96, dtype=np.float32)[:, None]
+    x[0, 1], x[0, 2], x[0, 2, 0] = 0, 2.0**-9, 449
+    w, g = normal(1, 256, 74), normal(2, 2, 96, 74)
+
+    def passes(x, g):
+        y, pull = jax.vjp(lambda x, params: autocast(lambda x, params: (2 * x) @ params["w"])(x, params), x, {"w": w})
+        dx, gradients = pull(g)
+        return y, dx, gradients["w"]
+
+    general = jax.jit(jax.vmap(passes))(x[None], g[None])  # `vmap` gets no tuned form
+    assert "inlineable" in jax.jit(passes).lower(x, g).as_text()
+    for got, (want,) in zip(jax.jit(passes)(x, g), map(np.asarray, general), strict=True):
+        assert (abs(got - want) <= 1e-5 * abs(want).max(-1, keepdims=True)).all()

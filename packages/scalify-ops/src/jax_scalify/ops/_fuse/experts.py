@@ -12,7 +12,7 @@ from .._products.ragged import Ragged
 from .._program.edits import CUSTOM_DERIVATIVES, Edit, Edits, Node, Step, enclosing_equations
 from .fusion import Fusion
 
-_FUSED = "each expert multiplies its own rows, on a CPU or an NVIDIA GPU or in a shard, if faster"
+_FUSED = "each expert multiplies its own rows, unless XLA's form is faster on the devices"
 # An edit cannot reach into the first, and would take from the second its form for each device.
 _SHUT = "call_hi_primitive", "scalify_by_platform"
 
