@@ -114,14 +114,14 @@ class Flattening:
         runs = self._batch * self._leading
         sizes = jnp.clip(sizes.astype(np.int32), 0, self._length).reshape(-1, self._experts)
         totals = jnp.cumsum(sizes, axis=1, dtype=np.int32)
-        offsets = np.arange(runs, dtype=np.int32)[:, None] * self._length
+        offsets = lax.iota(np.int32, runs)[:, None] * self._length
 
         def row_of(position: jax.Array) -> jax.Array:
             """Sizes may add up to more rows than there are."""
             return ((offsets + jnp.minimum(position, self._length)) * self._trailing).ravel()
 
-        matrices = np.arange(self.extent.matrices, dtype=np.int32).reshape(self._batch, -1)
-        matrices = np.repeat(matrices, self._leading, axis=0).ravel()
+        by_batch = np.arange(self.extent.matrices, dtype=np.int32).reshape(self._batch, -1)
+        matrices = np.repeat(by_batch, self._leading, axis=0).ravel()
         return Groups(row_of(totals - sizes), row_of(totals), jnp.asarray(matrices))
 
 

@@ -60,10 +60,10 @@ def _run_eagerly(*operands: jax.Array, **params: Any) -> jax.Array:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object, **params: Any) -> Any:
-    flattening = Flattening(params[_NUMBERS], [aval.shape for aval in ctx.avals_in])
+    avals, result = _types(ctx)
+    flattening = Flattening(params[_NUMBERS], [aval.shape for aval in avals])
     kernel = _kernel(platform, ctx, flattening.extent, params["precision"] or _DEFAULT)
-    (result,) = ctx.avals_out
-    is_fp8 = ctx.avals_in[1].dtype.itemsize == 1
+    is_fp8 = avals[1].dtype.itemsize == 1
     pins_layout = platform == "cuda" and is_fp8 and not compat.lowering_of(ctx).is_export
 
     def multiply(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -76,6 +76,11 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object, **pa
     return mlir.lower_fun(multiply, multiple_results=False)(ctx, *operands)
 
 
+def _types(ctx: mlir.LoweringRuleContext) -> tuple[list[Aval], Aval]:
+    """The types of the operands, and that of the result."""
+    return list(ctx.avals_in), ctx.avals_out[0]
+
+
 def _row_major(weights: jax.Array) -> jax.Array:
     """cuBLASLt wants FP8 weights transposed, and XLA would transpose them while they are wide."""
     return with_layout_constraint(weights, Layout(tuple(range(weights.ndim))))
@@ -85,16 +90,16 @@ def _kernel(
     platform: str, ctx: mlir.LoweringRuleContext, extent: Extent, precision: lax.PrecisionLike
 ) -> Kernel | None:
     """The kernel for a CPU or an NVIDIA GPU, or None if the product is best left to XLA."""
+    avals, result = _types(ctx)
     is_static = all(isinstance(length, int) for length in extent)
-    if not is_static or not all(aval.size for aval in ctx.avals_in) or _is_partitioned(ctx):
+    if not is_static or not all(aval.size for aval in avals) or _is_partitioned(ctx):
         return None
-    dtype = ctx.avals_out[0].dtype
     if platform == "cpu":
-        return Loops(extent, dtype, precision)
-    itemsize = max(aval.dtype.itemsize for aval in ctx.avals_in[:2])
+        return Loops(extent, result.dtype, precision)
+    itemsize = max(aval.dtype.itemsize for aval in avals[:2])
     if itemsize == 2 and not extent.sums_rows and _has_grouped_gemm(ctx):
         return None
-    return best_tiles(extent, dtype, precision, itemsize)
+    return best_tiles(extent, result.dtype, precision, itemsize)
 
 
 def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
