@@ -7,6 +7,7 @@ from jax_scalify.fp8._compress.compress import compress
 from jax_scalify.fp8._delayed.history import History
 from jax_scalify.fp8._delayed.with_history import with_history
 from jax_scalify.fp8._formats.cast import cast
+from jax_scalify.fp8._formats.ggml import Ggml  # noqa: F401 (pickles look for it here)
 from jax_scalify.fp8._formats.storage import (  # noqa: F401 (pickles look for them here)
     NF4,
     NVFP4,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -35,6 +36,7 @@ def compress(
     include: Selector | Sequence[Selector] | None = None,
     exclude: Selector | Sequence[Selector] = (),
     damping: float = 0.02,
+    original_batches: Iterable[PyTree] | None = None,
     progress: bool = True,
 ) -> PyTree:
     """Store the weights of a model's matmuls in a narrow format, with the least error on some data.
@@ -47,7 +49,8 @@ def compress(
         forward: Any function that JAX can trace.
         params: A pytree, such as a dict or a Flax or Equinox module. It is not changed.
         batches: A list or an iterator of second arguments for `forward`. Their shapes may differ.
-        format: "int4", "nf4", "nvfp4", "int8", an MX format or an FP8 format.
+        format: "int4", "nf4", "nvfp4", "int8", an MX format, an FP8 format, or llama.cpp's
+            "q4_0", "iq4_nl" or "q8_0".
         block: What shares a scale: a whole matrix, "tensor"; an output "channel"; so many entries
             along the summed axis; or a tile of so many across that axis by so many along it. By
             default the format decides, as in `quantize`.
@@ -55,6 +58,9 @@ def compress(
             `Recipe`. One that matches nothing but an embedding or a router has that compressed too.
         exclude: Weights that match are left as they are.
         damping: How much the error of the weights themselves counts, beside that of their products.
+        original_batches: For a model that is compressed a part at a time, so that `batches` come
+            from parts that are compressed already: what the original parts give in their place.
+            This part then makes up for some of their error.
         progress: Whether to report progress on stderr.
 
     Returns:
@@ -80,12 +86,13 @@ def compress(
     if not isinstance(damping, numbers.Real) or not 0 < damping < np.inf:
         raise ValueError(f"damping must be a positive number, such as 0.02, got {damping!r}.")
     batches = list(checked_batches("compress", forward, params, batches))
+    originals = _checked_originals(batches, original_batches)
     model = Model(forward, params)
     plans = survey(model, batches, included, excluded)
     weights = _weights(model, plans, name, tile, float(damping))
 
     shown = _Progress(model, sum(model.leaves[leaf].size for leaf in plans), progress)
-    passes = Passes(model, batches, weights, shown.add)
+    passes = Passes(model, batches, originals, weights, shown.add)
     shared = {leaf for leaf, plan in plans.items() if plan.is_shared}
     used_once = plans.keys() - shared
     try:
@@ -103,6 +110,18 @@ def compress(
         f"compress: 100%, {len(plans)} arrays in {name}, from {before:.3g} MB to {after:.3g} MB\n"
     )
     return model.with_leaves(results)
+
+
+def _checked_originals(batches: list[PyTree], given: Iterable[PyTree] | None) -> list[PyTree]:
+    if given is None:
+        return batches
+    originals = list(given)
+    if jax.tree.map(np.shape, originals) != jax.tree.map(np.shape, batches):
+        raise ValueError(
+            "original_batches must have the structure and the shapes of batches. Give one for each "
+            "batch, in the same order."
+        )
+    return originals
 
 
 def _weights(

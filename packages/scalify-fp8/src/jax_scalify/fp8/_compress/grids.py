@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_scalify import ScaledArray, internal, quantize
+from jax_scalify.fp8._formats.ggml import BLOCK, FLOAT16, Ggml
 from jax_scalify.fp8._formats.names import FORMATS, FP8_FORMATS, find_format
 from jax_scalify.fp8._formats.rounding import E4M3, round_to_format
 from jax_scalify.fp8._formats.storage import Float8, Microscaling
@@ -62,6 +63,8 @@ class Grid:
     @staticmethod
     def of(name: str) -> "Grid":
         storage = FORMATS[name]
+        if isinstance(storage, Ggml):
+            return _SignedGrid(np.dtype(np.int8), None, "float", FLOAT16, BLOCK, storage)
         sample = plain_layout(name, (2, 1024), FLOAT32, None)
         data, scale, *outer = jax.tree.leaves(sample)
         scales: Literal["float", "power", "e4m3"] = "float"
@@ -123,3 +126,20 @@ class Grid:
         if self.levels is None:
             return values
         return np.searchsorted(np.array(self.levels, np.float32), values)
+
+
+@dataclass(frozen=True)
+class _SignedGrid(Grid):
+    """A grid of llama.cpp. Its scales have signs, which move into the entries at the end."""
+
+    storage: Ggml
+
+    @property
+    def ratios(self) -> tuple[float, ...]:
+        return self.storage.ratios
+
+    def candidates(self, peaks: jax.Array, outer: jax.Array) -> jax.Array:
+        return self.storage.candidates(peaks)
+
+    def nearest(self, x: jax.Array) -> jax.Array:
+        return self.storage.nearest(x)

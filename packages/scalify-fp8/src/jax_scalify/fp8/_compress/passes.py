@@ -87,17 +87,23 @@ class _Gathered(NamedTuple):
 
 
 class Passes:
-    """Rounds the `weights` of some leaves. `report(leaf, entries)` is told of each matrix."""
+    """Rounds the `weights` of some leaves.
+
+    The original model gets the `originals` in place of the `batches`. `report(leaf, entries)` is
+    told of each matrix.
+    """
 
     def __init__(
         self,
         model: Model,
         batches: Sequence[PyTree],
+        originals: Sequence[PyTree],
         weights: Mapping[int, Weight],
         report: Callable[[int, int], None],
     ) -> None:
         self._model = model
         self._batches = batches
+        self._originals = originals
         self._weights = weights
         self._report = report
         self._original: list[np.ndarray | jax.Array] = list(model.leaves)
@@ -126,9 +132,9 @@ class Passes:
     def in_order(self, leaves: set[int]) -> None:
         """Round each matrix towards the original model's result, on what the rounded ones give."""
         pairs = []
-        for batch in self._batches:
+        for batch, given in zip(self._batches, self._originals, strict=True):
             rounded = _Stream(self._model, batch, self._rounded, self._weights, leaves)
-            original = _Stream(self._model, batch, self._original, self._weights, leaves)
+            original = _Stream(self._model, given, self._original, self._weights, leaves)
             pairs.append(_Pair(rounded, original))
         while True:
             pairs = [pair for pair in pairs if pair.rounded.at is not None]

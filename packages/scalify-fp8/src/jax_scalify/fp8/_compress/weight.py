@@ -125,6 +125,10 @@ class Weight:
             codes = self._grid.codes(np.asarray(nearest)).astype(self._codes.dtype)
             np.copyto(self._codes, codes, where=~self._done.reshape(codes.shape))
         (_, scale, *outer), structure = jax.tree.flatten(self._layout)
+        if (self._scales < 0).any():
+            signs = np.sign(self._scales).astype(np.int8)
+            self._codes *= np.asarray(geometry.spread(signs, self._blocks, self._codes.shape))
+            self._scales = np.abs(self._scales)
         scales = (self._scales / self._outer).astype(scale.dtype).reshape(scale.shape)
         leaves = [self._codes, scales]
         if outer:

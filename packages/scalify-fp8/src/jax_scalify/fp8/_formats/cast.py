@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_scalify import Pow2RoundMode, ScaledArray, extend, internal, quantize
+from jax_scalify.fp8._formats.ggml import Ggml
 from jax_scalify.fp8._formats.names import ELEMENTS, FORMATS, find_format
 from jax_scalify.fp8._formats.rounding import (
     E4M3,
@@ -78,7 +79,7 @@ def _scaled_formats() -> dict[str, extend.Format]:
 def _without_saturation(name: str, chosen: extend.Format) -> extend.Format:
     if isinstance(chosen, Microscaling | NVFP4):
         return replace(chosen, saturate=False)
-    if name not in FORMATS:
+    if name not in FORMATS or isinstance(chosen, Ggml):
         raise ValueError(
             f"The format {name!r} decides for itself what happens on overflow. Leave out "
             "saturate=False."

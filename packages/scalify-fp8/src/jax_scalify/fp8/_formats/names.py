@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_scalify.fp8._formats.ggml import GGML_FORMATS, Ggml
 from jax_scalify.fp8._formats.storage import NF4, NVFP4, Float8, Int4, Int8, Microscaling
 
 FP8_FORMATS: Mapping[str, np.dtype] = {
@@ -31,7 +32,7 @@ _MX_ELEMENTS = {
     "mxfp4": "e2m1",
 }
 
-FORMATS: Mapping[str, Float8 | Microscaling | NVFP4 | Int8 | NF4] = {
+FORMATS: Mapping[str, Float8 | Microscaling | NVFP4 | Int8 | NF4 | Ggml] = {
     **{name: Float8(dtype) for name, dtype in FP8_FORMATS.items()},
     **{name: Microscaling(ELEMENTS[element]) for name, element in _MX_ELEMENTS.items()},
     **{
@@ -42,6 +43,7 @@ FORMATS: Mapping[str, Float8 | Microscaling | NVFP4 | Int8 | NF4] = {
     "int8": Int8(),
     "int4": Int4(),
     "nf4": NF4(),
+    **GGML_FORMATS,
 }
 
 

@@ -71,11 +71,13 @@ def data_of(x: PyTree) -> jax.Array:
     return jax.tree.leaves(x)[0]
 
 
-def _reported(quantize: _Quantize) -> _Quantize:
+def reported(quantize: _Quantize) -> _Quantize:
     """Make a format's arithmetic appear in `jsa.ops.report` as one rounding."""
 
     @wraps(quantize)
-    def reported(self: object, x: jax.Array, *args: object, **options: object) -> ScaledArray:
+    def as_one_rounding(
+        self: object, x: jax.Array, *args: object, **options: object
+    ) -> ScaledArray:
         with internal.unobserved():
             y = quantize(self, x, *args, **options)
             scale = geometry.spread(internal.float_scale(y), y.block_shape, y.shape)
@@ -88,7 +90,7 @@ def _reported(quantize: _Quantize) -> _Quantize:
         internal.note_rounding(x, shown, scale, dtype=dtype)
         return y
 
-    return cast(_Quantize, reported)
+    return cast(_Quantize, as_one_rounding)
 
 
 @internal.pickled_in("jax_scalify.fp8")
@@ -111,7 +113,7 @@ class Float8:
         return self._stochastic(x, nearest, key)
 
     @partial(jax.jit, static_argnums=0, inline=True)
-    @_reported
+    @reported
     def _stochastic(self, x: jax.Array, nearest: ScaledArray, key: jax.Array) -> ScaledArray:
         scale = geometry.spread(internal.float_scale(nearest), nearest.block_shape, x.shape)
         rounded = round_to_format(x / scale, self.element, saturate=True, key=key)
@@ -137,11 +139,11 @@ class Microscaling:
     saturate: bool = True
 
     @partial(jax.jit, static_argnames=("self", "block_shape"), inline=True)
-    @_reported
+    @reported
     def quantize(
         self, x: jax.Array, block_shape: Blocks = None, *, key: jax.Array | None = None
     ) -> ScaledArray:
-        blocks = _own_blocks(block_shape, x.shape, _MX_BLOCK)
+        blocks = own_blocks(block_shape, x.shape, _MX_BLOCK)
         largest = int(np.float32(jnp.finfo(self.element).max).view(np.int32))
         peak = lax.bitcast_convert_type(internal.peak(x, blocks), np.int32)
         # A difference of float32 bit patterns is a logarithm, exact at powers of two.
@@ -165,7 +167,7 @@ class NVFP4:
     saturate: bool = True
 
     @partial(jax.jit, static_argnames=("self", "block_shape"), inline=True)
-    @_reported
+    @reported
     def quantize(
         self,
         x: jax.Array,
@@ -175,7 +177,7 @@ class NVFP4:
         whole_peak: jax.Array | None = None,
     ) -> ScaledArray:
         """With `whole_peak`, `x` is rounded as a part of an array of that largest magnitude."""
-        blocks = _own_blocks(block_shape, x.shape, _NVFP4_BLOCK)
+        blocks = own_blocks(block_shape, x.shape, _NVFP4_BLOCK)
         top = float(jnp.finfo(E2M1).max)
         least_inner = float(jnp.finfo(E4M3).smallest_subnormal)
         most_inner = float(jnp.finfo(E4M3).max)
@@ -218,14 +220,14 @@ class Int8:
     ) -> ScaledArray:
         """With `whole_peak`, `x` is rounded as a part of an array of that largest magnitude."""
         if self.block_length is not None:
-            block_shape = _own_blocks(block_shape, x.shape, self.block_length)
+            block_shape = own_blocks(block_shape, x.shape, self.block_length)
         if block_shape is not None:
             whole_peak = None  # blocks have their own scales
         blocks = geometry.normalize(block_shape, x.shape)
         return self._store(x, key, whole_peak, blocks, internal.current_config().scale_dtype)
 
     @partial(jax.jit, static_argnums=(0, 4, 5), inline=True)
-    @_reported
+    @reported
     def _store(
         self,
         x: jax.Array,
@@ -272,11 +274,11 @@ class NF4:
     levels: ClassVar[tuple[float, ...]] = tuple(np.array(_NF4_LEVELS, np.float32).tolist())
 
     @partial(jax.jit, static_argnames=("self", "block_shape"), inline=True)
-    @_reported
+    @reported
     def quantize(
         self, x: jax.Array, block_shape: Blocks = None, *, key: jax.Array | None = None
     ) -> ScaledArray:
-        blocks = _own_blocks(block_shape, x.shape, _NF4_BLOCK)
+        blocks = own_blocks(block_shape, x.shape, _NF4_BLOCK)
         scale = jnp.maximum(internal.peak(x, blocks), SMALLEST_SCALE).astype(FLOAT32)
         # The reciprocal of a scale above 2^126 would be flushed to zero.
         shift = geometry.spread(jnp.where(scale > 1, 0.25, 1), blocks, x.shape)
@@ -294,7 +296,7 @@ class NF4:
         return internal.assemble(data, scale, x.dtype, blocks, levels=self.levels)
 
 
-def _own_blocks(block_shape: Blocks, shape: tuple[int, ...], length: int) -> Blocks:
+def own_blocks(block_shape: Blocks, shape: tuple[int, ...], length: int) -> Blocks:
     """The blocks that were asked for, or else runs of `length` along the last axis."""
     if block_shape is None and shape:
         block_shape = (1,) * (len(shape) - 1) + (length,)
