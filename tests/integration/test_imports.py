@@ -48,12 +48,13 @@ LAYERS = {
     """,
     "nn": """
         __init__ _plugin
-        _quantize
-        _train
-        _checkpoint _optimizer _transformer _attention _cache _mlp _conv _linear _norm _dropout _loss
+        _quantize _finetune _generate
+        _train _gguf
+        _llama
+        _checkpoint _optimizer _transformer _rotary _attention _cache _mlp _conv _linear _norm _dropout _loss
         _engines
         _files
-        _activations _checks _scaled
+        _activations _checks _scaled _commands
     """,
 }
 

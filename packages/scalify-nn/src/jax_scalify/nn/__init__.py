@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from jax_scalify.nn._conv import Conv
     from jax_scalify.nn._dropout import Dropout
     from jax_scalify.nn._linear import Embedding, Linear
+    from jax_scalify.nn._llama.model import Llama
     from jax_scalify.nn._loss import cross_entropy
     from jax_scalify.nn._mlp import MLP, GatedMLP
     from jax_scalify.nn._norm import LayerNorm, RMSNorm
     from jax_scalify.nn._optimizer.wrapper import apply_updates, scaled_optimizer
+    from jax_scalify.nn._rotary import RotaryAttention
     from jax_scalify.nn._transformer import TransformerBlock
 
 __all__ = [
@@ -31,8 +33,10 @@ __all__ = [
     "KVCache",
     "LayerNorm",
     "Linear",
+    "Llama",
     "MultiHeadAttention",
     "RMSNorm",
+    "RotaryAttention",
     "TransformerBlock",
     "apply_updates",
     "cross_entropy",
@@ -59,12 +63,14 @@ _HOMES = {
     "_conv": "Conv",
     "_dropout": "Dropout",
     "_linear": "Embedding Linear",
+    "_llama.model": "Llama",
     "_loss": "cross_entropy",
     "_mlp": "MLP GatedMLP",
     "_norm": "LayerNorm RMSNorm",
     "_optimizer.moment": "Moment",  # It is not exported, but pickles look for it here.
     "_optimizer.state": "ScaledOptimizerState",  # The same holds for this class.
     "_optimizer.wrapper": "apply_updates scaled_optimizer",
+    "_rotary": "RotaryAttention",
     "_transformer": "TransformerBlock",
 }
 

@@ -148,10 +148,11 @@ class MultiHeadAttention:
         k = self.key(source).reshape(*source.shape[:-1], kv_heads, depth)
         v = self.value(source).reshape(*source.shape[:-1], kv_heads, depth)
 
+        start = 0 if cache is None else cache.length
+        q, k = self._with_positions(q, k, start)
+
         conditions = []
-        start = None
         if cache is not None:
-            start = cache.length
             cache = extended(cache, k, v)
             filled = jnp.arange(cache.keys.shape[-3]) < cache.length
             # An unused slot may hold anything, and a weight of zero does not hide a NaN.
@@ -164,7 +165,9 @@ class MultiHeadAttention:
             conditions.append(checked_mask(mask, shape, "(..., num_heads, length, keys)"))
 
         def attend() -> jax.Array:
-            causal = [_causal_mask(length, keys, start)] if self.causal else []
+            causal = []
+            if self.causal:
+                causal = [jnp.arange(keys) <= start + jnp.arange(length)[:, None]]
             return _attend(q, k, v, conditions + causal, may_see_nothing=mask is not None)
 
         heads = fused_attention(attend) if is_large_attention(length, keys) else attend()
@@ -172,6 +175,12 @@ class MultiHeadAttention:
         if cache is None:
             return y
         return y, cache
+
+    def _with_positions(
+        self, q: jax.Array, k: jax.Array, start: jax.Array | int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The queries and the keys, in which a subclass may encode positions from `start` on."""
+        return q, k
 
     def _kv_shape(self) -> tuple[int, int]:
         """The number of key heads, and the features of each."""
@@ -199,14 +208,6 @@ def _check_inputs(x: jax.Array, context: jax.Array | None, cache: KVCache | None
         raise ValueError(
             "A cache holds earlier positions of x, so it cannot be used with a context. Drop one."
         )
-
-
-def _causal_mask(length: int, keys: int, start: jax.Array | None) -> jax.Array:
-    """Which keys each query sees, if the first query stands at `start` or else at 0."""
-    positions = jnp.arange(length)[:, None]
-    if start is not None:
-        positions = positions + start
-    return jnp.arange(keys) <= positions
 
 
 def _attend(

@@ -44,7 +44,14 @@ def scalify_layers() -> dict[str, Function]:
 
 @jsa.hookimpl
 def scalify_commands() -> dict[str, Callable[[list[str]], int]]:
+    from jax_scalify.nn._finetune import command as finetune
+    from jax_scalify.nn._generate import command as generate
     from jax_scalify.nn._quantize import command as quantize
     from jax_scalify.nn._train import command as train
 
-    return {"quantize": quantize.main, "train": train.main}
+    return {
+        "finetune": finetune.main,
+        "generate": generate.main,
+        "quantize": quantize.main,
+        "train": train.main,
+    }

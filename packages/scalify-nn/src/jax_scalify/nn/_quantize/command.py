@@ -4,50 +4,61 @@ The work is imported once the arguments have passed.
 """
 
 import argparse
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
-FORMATS = ("fp8", "int8", "int4", "nvfp4")
+from jax_scalify.nn._commands import MODEL_HELP, integer, run_job
+
+FOLDER_FORMATS = ("fp8", "int8", "int4", "nvfp4")
+GGUF_FORMATS = ("f16", "q8_0", "q4_0", "iq4_nl")
 
 
 def main(argv: list[str]) -> int:
-    """Quantize a Llama-family model, and write it for serving engines."""
+    """Quantize a Llama-family model, and write it for serving engines or for llama.cpp."""
     parser = _make_parser()
     args = parser.parse_args(argv)
     if args.group_size and args.format != "int4":
         parser.error("--group-size applies to --format int4 alone")
     if args.activations and args.format not in ("fp8", "int8"):
         parser.error("--activations applies to --format fp8 and int8 alone")
-    try:
+    _check_output(parser, args)
+
+    def quantize() -> None:
         from jax_scalify.nn._quantize import job
 
         job.run(args)
-    except KeyboardInterrupt:
-        return _fail("interrupted. Nothing was written.", status=130)
-    except (ValueError, ImportError) as error:
-        return _fail(str(error), status=2)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        return _fail(str(error), status=1)
-    return 0
+
+    return run_job("quantize", quantize, interrupted="interrupted. Nothing was written.")
+
+
+def _check_output(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Make sure that the name of the output says what the format makes it, and note that."""
+    args.is_gguf = args.out.suffix.lower() == ".gguf"
+    if args.is_gguf and args.format not in GGUF_FORMATS:
+        parser.error(f"a GGUF file takes --format {', '.join(GGUF_FORMATS)}, not {args.format}")
+    if not args.is_gguf and args.format in GGUF_FORMATS:
+        parser.error(f"--format {args.format} is llama.cpp's, so end the name of OUT in .gguf")
+    if args.calibration and args.format == "f16":
+        parser.error("--format f16 has nothing to calibrate; leave out --calibration")
 
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scalify quantize", description=main.__doc__, allow_abbrev=False
     )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
-        "model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+        "out", type=Path, metavar="OUT", help="a new or empty folder, or a new .gguf file"
     )
-    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument(
-        "--format", type=str.lower, choices=FORMATS, required=True, help="of the weights"
+        "--format",
+        type=str.lower,
+        choices=FOLDER_FORMATS + GGUF_FORMATS,
+        required=True,
+        help="of the weights: the first four for a folder, and the others for GGUF",
     )
     parser.add_argument(
         "--group-size",
-        type=_integer(2),
+        type=integer(2),
         metavar="N",
         help="of int4 (default: 128, or the largest power of two that fits)",
     )
@@ -80,23 +91,9 @@ def _make_parser() -> argparse.ArgumentParser:
     ]:
         texts.add_argument(
             flag,
-            type=_integer(16),
+            type=integer(16),
             default=default,
             metavar="N",
             help=f"{meaning} (default: {default})",
         )
     return parser
-
-
-def _integer(lowest: int) -> Callable[[str], int]:
-    def integer(value: str) -> int:
-        if int(value) < lowest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}, got {value}")
-        return int(value)
-
-    return integer
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"scalify quantize: error: {message}", file=sys.stderr)
-    return status

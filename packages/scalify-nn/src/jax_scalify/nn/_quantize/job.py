@@ -1,24 +1,27 @@
 """The steps of `scalify quantize`. Progress goes to stderr and results to stdout."""
 
 import argparse
-import contextlib
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from jax_scalify.nn._checkpoint.api import load
-from jax_scalify.nn._checkpoint.exporting import export
+from jax_scalify.nn._commands import about
 from jax_scalify.nn._engines.layouts import half_dtype
-from jax_scalify.nn._files.atomic import new_folder
+from jax_scalify.nn._engines.settings import quantization_config
+from jax_scalify.nn._files.container import byte_count
+from jax_scalify.nn._gguf.file import Layout
+from jax_scalify.nn._llama.architecture import EMBEDDING, HEAD, NORM, Architecture, prefix
+from jax_scalify.nn._llama.chat import Chat
+from jax_scalify.nn._llama.files import ModelFiles
 from jax_scalify.nn._quantize import quality, rounding, samples
-from jax_scalify.nn._quantize.architecture import Architecture
-from jax_scalify.nn._quantize.files import ModelFiles, Tokenizer
-from jax_scalify.nn._quantize.llama import Tensors
+from jax_scalify.nn._quantize.layers import Tensors
+from jax_scalify.nn._quantize.outputs import Folder, Gguf, Output, draft_of
 from jax_scalify.nn._quantize.rounding import Target
 from jax_scalify.nn._train import text
 
@@ -38,51 +41,80 @@ def run(args: argparse.Namespace) -> None:
         held_out = text.read_text(args.eval_text, args.encoding)
     else:
         held_out = text.python_documentation()
-    with new_folder(args.out.expanduser()) as draft, _about(args.model):
+    with (
+        draft_of(args.out.expanduser(), args.is_gguf) as draft,
+        about(f"cannot quantize {args.model}"),
+    ):
         files = ModelFiles.find(args.model)
+        _refuse_quantized(quantization_config(files.folder))
         config = files.config()
         model = Architecture.from_config(config)
         target = Target.choose(args.format, args.group_size, model, half_dtype(config))
+        output = _output(args, draft, files, model)
         measured, windows = _windows(args, files.tokenizer(), model, held_out, calibration)
-        original = files.tensors(model)
-        _describe(args, model, target, original, windows)
-
-        if windows is None:
-            blocks = _shown(rounding.rounded(model, original, target), model.layers, "Rounding")
-        else:
-            blocks = rounding.calibrated(model, original, target, windows)
-        matrices = {name: x for block in blocks for name, x in block.items()}
-        export(draft, original | matrices, config, activations=args.activations)
-        del matrices
-        files.copy_companions(draft)
-
-        # What is measured is what was written.
-        inputs = target.format if args.activations else None
-        rows = _shown(measured, len(measured), "Measuring")
-        found = quality.compare(model, original, load(draft), rows, inputs)
-        size_before = sum(x.nbytes for x in original.values())
-        size_after = _weight_bytes(draft)
+        _refuse_quantized(
+            quantization_config(files.folder)
+        )  # which the files just fetched may show
+        with files.weights(model) as original:
+            if original.quantized:
+                _refuse_quantized({"quant_method": repr(original.quantized[0])})
+            _describe(args, model, target, windows)
+            _write(output, model, original, target, windows)
+            # What is measured is what was written.
+            inputs = target.format if args.activations else None
+            indices = _shown(range(model.layers), model.layers, "Measuring")
+            with output.written() as written:
+                found = quality.compare(model, original, written, measured, inputs, indices)
+        size_before = sum(byte_count(x.dtype, x.shape) for x in original.types.values())
+        size_after = output.size()
     print(f"Measured on: {_amount(measured)} of {_measured_name(args)}\n")
     print(f"{'':8}{'Size (MB)':>12}{'Perplexity':>14}{'KL divergence':>16}")
     print(f"{'Before':8}{size_before / 1e6:12,.2f}{found.before:14.3f}{0:16.6f}")
     print(f"{'After':8}{size_after / 1e6:12,.2f}{found.after:14.3f}{found.divergence:16.6f}")
-    print(f"\nWritten in the compressed-tensors layout: {args.out}")
+    layout = "for llama.cpp" if args.is_gguf else "in the compressed-tensors layout"
+    print(f"\nWritten {layout}: {args.out}")
     if args.format == "nvfp4" and target.half != jnp.bfloat16:
         print('Transformers decodes NVFP4 to bfloat16, so load it with dtype="bfloat16".')
 
 
-@contextlib.contextmanager
-def _about(model: str) -> Iterator[None]:
-    """Name the model in any ValueError, whose message then calls it "it"."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot quantize {model}: {error}") from None
+def _refuse_quantized(settings: dict[str, Any]) -> None:
+    if settings:
+        raise ValueError(
+            f"it is already quantized, by {settings.get('quant_method', 'its config')}, and would "
+            "be rounded twice. Give the original model."
+        )
+
+
+def _output(
+    args: argparse.Namespace, draft: Path, files: ModelFiles, model: Architecture
+) -> Output:
+    if not args.is_gguf:
+        return Folder(draft, files, model, args.activations)
+    layout = Layout(model, args.format)
+    title = files.name or files.folder.resolve().name
+    return Gguf(draft, layout, Chat(files, model.vocabulary), title)
+
+
+def _write(
+    output: Output,
+    model: Architecture,
+    original: Tensors,
+    target: Target,
+    windows: np.ndarray | None,
+) -> None:
+    if windows is None:
+        blocks = rounding.rounded(model, original, target)
+    else:
+        blocks = rounding.calibrated(model, original, target, windows)
+    output.add({EMBEDDING: original[EMBEDDING]})
+    for index in _shown(range(model.layers), model.layers, "Rounding"):
+        output.add({prefix(index) + name: x for name, x in next(blocks).items()})
+    output.add({name: original[name] for name in (NORM, HEAD) if name in original})
 
 
 def _windows(
     args: argparse.Namespace,
-    tokenizer: Tokenizer,
+    tokenizer: Any,
     model: Architecture,
     held_out: str,
     calibration: str | None,
@@ -107,17 +139,19 @@ def _describe(
     args: argparse.Namespace,
     model: Architecture,
     target: Target,
-    tensors: Tensors,
     windows: np.ndarray | None,
 ) -> None:
-    parameters = sum(x.size for x in tensors.values())
+    parameters = sum(math.prod(shape) for shape in model.shapes().values())
     scales = "a scale for each row" if target.is_by_row else f"groups of {target.group}"
     activations = "dynamic activations" if args.activations else "weights only"
     calibration = "none"
     if windows is not None:
         calibration = f"{_amount(windows)} of {args.calibration}"
     print(f"Model: {args.model}, {parameters:,} parameters in {model.layers} layers")
-    print(f"Format: {args.format} with {scales}, {activations}")
+    if args.is_gguf:
+        print(f"Format: {args.format} in GGUF")
+    else:
+        print(f"Format: {args.format} with {scales}, {activations}")
     print(f"Calibration: {calibration}", flush=True)
 
 
@@ -127,10 +161,6 @@ def _measured_name(args: argparse.Namespace) -> str:
 
 def _amount(windows: np.ndarray) -> str:
     return f"{windows.size:,} tokens ({len(windows)} x {windows.shape[1]})"
-
-
-def _weight_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def _shown(items: Iterable[_Item], total: int, description: str) -> Iterable[_Item]:

@@ -8,9 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scalify.nn._quantize import llama
-from jax_scalify.nn._quantize.architecture import Architecture
-from jax_scalify.nn._quantize.llama import Tensors
+from jax_scalify.nn._llama.architecture import EMBEDDING, HEAD, NORM, Architecture
+from jax_scalify.nn._llama.model import in_float32
+from jax_scalify.nn._norm import RMSNorm
+from jax_scalify.nn._quantize import layers
+from jax_scalify.nn._quantize.layers import Tensors
+
+_LOGITS_AT_ONCE = 2**25
+_WEIGHTS_AT_ONCE = 2**24
 
 
 class Quality(NamedTuple):
@@ -31,23 +36,60 @@ def compare(
     model: Architecture,
     original: Tensors,
     quantized: Tensors,
-    windows: Iterable[np.ndarray],
+    windows: np.ndarray,
     inputs: str | None,
+    indices: Iterable[int],
 ) -> Quality:
-    """Measure both models on `windows` of tokens.
+    """Measure both models on `windows` of tokens, a block at a time.
 
-    `inputs` is the format, if any, to which the quantized layers round their inputs.
+    `inputs` is the format, if any, to which the quantized layers round their inputs. `indices`
+    counts the blocks, and may show the progress.
     """
-    means = []
-    for row in windows:
-        before = llama.logits(model, original, row[None, :-1])
-        after = llama.logits(model, quantized, row[None, :-1], inputs)
-        means.append(np.asarray(_losses(before[0], after[0], row[1:]), np.float64).mean(1))
-    first, second, divergence = np.mean(means, 0)
+    before, after = (layers.embedded(each, list(windows[:, :-1])) for each in (original, quantized))
+    for index in indices:
+        layers.advance(
+            layers.wide_block(model, layers.block_tensors(model, original, index)), before
+        )
+        block = layers.wide_block(model, layers.block_tensors(model, quantized, index))
+        if inputs is not None:
+            block = layers.with_rounded_inputs(block, inputs)
+        layers.advance(block, after)
+        del block
+
+    heads = [_Head(model, each) for each in (original, quantized)]
+    features = [np.concatenate(each) for each in (before, after)]
+    targets = windows[:, 1:].ravel()
+    losses = []
+    step = max(_LOGITS_AT_ONCE // model.vocabulary, 1)
+    for start in range(0, len(targets), step):
+        rows = slice(start, start + step)
+        logits = [head(x[rows]) for head, x in zip(heads, features, strict=True)]
+        losses.append(np.asarray(_losses(*logits, targets[rows]), np.float64))
+    first, second, divergence = np.concatenate(losses, axis=1).mean(axis=1)
     if not math.isfinite(first + second + divergence):
         raise ValueError("its predictions are not finite. Check its weights and its config.")
     with np.errstate(over="ignore"):
         return Quality(float(np.exp(first)), float(np.exp(second)), max(float(divergence), 0.0))
+
+
+class _Head:
+    """The last norm and the head, whose matrix is widened a few rows at a time."""
+
+    def __init__(self, model: Architecture, tensors: Tensors) -> None:
+        self._norm = RMSNorm(jnp.asarray(in_float32(tensors[NORM])), epsilon=model.epsilon)
+        self._table = tensors[EMBEDDING if model.tied else HEAD]
+        step = max(_WEIGHTS_AT_ONCE // model.width, 1)
+        self._parts = [slice(start, start + step) for start in range(0, model.vocabulary, step)]
+
+    def __call__(self, x: np.ndarray) -> jax.Array:
+        normed = self._norm(jnp.asarray(x))
+        parts = [_logits(normed, self._table[rows]).block_until_ready() for rows in self._parts]
+        return jnp.concatenate(parts, axis=1)
+
+
+@jax.jit
+def _logits(x: jax.Array, table: jax.Array) -> jax.Array:
+    return jnp.matmul(x, table.astype(jnp.float32).T, precision="highest")
 
 
 @jax.jit

@@ -1,6 +1,6 @@
 """From a model's tensors to those that are exported.
 
-Only the matrices of the blocks are quantized.
+Only the matrices of the blocks are quantized here, a block at a time.
 """
 
 import math
@@ -16,14 +16,17 @@ import numpy as np
 import jax_scalify as jsa
 from jax_scalify import ScaledArray, internal
 from jax_scalify.nn._engines.scales import NVFP4_GROUP
-from jax_scalify.nn._quantize import llama
-from jax_scalify.nn._quantize.architecture import FUSED, Architecture, prefix
-from jax_scalify.nn._quantize.llama import Tensors
+from jax_scalify.nn._gguf.blocks import BLOCK
+from jax_scalify.nn._llama.architecture import FUSED, Architecture
+from jax_scalify.nn._llama.blocks import arrays_of, transposed
+from jax_scalify.nn._quantize import layers
+from jax_scalify.nn._quantize.layers import INT8_MAX, Tensors
+from jax_scalify.nn._transformer import TransformerBlock
 
 _USUAL_GROUP = 128
 _SMALLEST_GROUP = 8
 _WHOLE_ROW = -1
-_CODE_RANGES = {"int4": (-8, 7), "int8": (-llama.INT8_MAX, llama.INT8_MAX)}
+_CODE_RANGES = {"int4": (-8, 7), "int8": (-INT8_MAX, INT8_MAX)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Target:
         cls, name: str, group: int | None, model: Architecture, half: np.dtype | None
     ) -> Self:
         """The target for the flags `--format` and `--group-size`."""
+        if name not in ("fp8", "int8", "int4", "nvfp4"):  # GGUF's scales have a dtype of their own.
+            return cls(name, BLOCK, None)
         if name == "fp8":
             return cls("e4m3", _WHOLE_ROW, half)
         if name == "int8":
@@ -70,48 +75,59 @@ class Target:
         return self.group == _WHOLE_ROW
 
 
-def rounded(
-    model: Architecture, tensors: Tensors, target: Target
-) -> Iterator[dict[str, ScaledArray]]:
-    """The matrices of each block, rounded to nearest."""
+def rounded(model: Architecture, tensors: Tensors, target: Target) -> Iterator[Tensors]:
+    """The tensors of each block, with its matrices rounded to nearest."""
     for index in range(model.layers):
-        matrices = _nearest(model, llama.block_tensors(model, tensors, index), target)
-        yield _split(model, index, matrices)
+        own = layers.block_tensors(model, tensors, index)
+        if target.format == "f16":  # which the file's writer casts to
+            yield own
+            continue
+        for names in FUSED.values():
+            # Engines fuse these layers, so they must share NVFP4's outer scale.
+            matrices = {f"{name}.weight": own[f"{name}.weight"] for name in names}
+            own |= _split(_nearest(np.concatenate(list(matrices.values())), target), matrices)
+        yield own
 
 
 def calibrated(
     model: Architecture, tensors: Tensors, target: Target, windows: np.ndarray
-) -> Iterator[dict[str, ScaledArray]]:
-    """The matrices of each block, rounded so that their products on `windows` change least."""
-    forward = partial(llama.through_stack, model)
-    batches = (llama.embed(tensors, row[None]) for row in windows)
-    block = "channel" if target.is_by_row else target.group
-    stack = jsa.fp8.compress(forward, _stacked(model, tensors), batches, target.format, block=block)
+) -> Iterator[Tensors]:
+    """The same, with the matrices rounded so that their products on `windows` change least.
+
+    Each block gets what the rounded blocks before it give, and aims at the original model's result.
+    """
+    exact = layers.embedded(tensors, list(windows))
+    drifted = list(exact)
     for index in range(model.layers):
-        matrices = {}
-        for key in FUSED:
-            matrices[key] = _under_model_scales(_part(stack[key], index), None, target)
-        yield _split(model, index, matrices)
+        own = layers.block_tensors(model, tensors, index)
+        own |= _compressed(layers.wide_block(model, own), target, drifted, exact)
+        layers.advance(layers.wide_block(model, own), drifted)
+        yield own
 
 
-def _stacked(model: Architecture, tensors: Tensors) -> Tensors:
-    """The fused tensors of all blocks in float32, on the host, with a first axis for the block."""
-    stack: dict[str, np.ndarray] = {}
-    for index in range(model.layers):
-        for key, x in llama.fused(model, llama.block_tensors(model, tensors, index)).items():
-            if key not in stack:
-                stack[key] = np.empty((model.layers, *x.shape), np.float32)
-            stack[key][index] = x
-    return stack
+def _compressed(
+    block: TransformerBlock, target: Target, drifted: list[jax.Array], exact: list[jax.Array]
+) -> dict[str, ScaledArray]:
+    """The rounded matrices of a block. The `exact` activations move on through the original."""
+    small = jsa.fp8.compress(
+        layers.through,
+        block,
+        drifted,
+        target.format,
+        block="channel" if target.is_by_row else target.group,
+        original_batches=exact,
+        progress=False,
+    )
+    layers.advance(block, exact)
+    matrices = {name: x for name, x in arrays_of(small).items() if isinstance(x, ScaledArray)}
+    return {name: _under_model_scales(transposed(x), None, target) for name, x in matrices.items()}
 
 
-@partial(jax.jit, static_argnums=(0, 2))
-def _nearest(model: Architecture, tensors: Tensors, target: Target) -> dict[str, ScaledArray]:
-    w = llama.fused(model, tensors)
-    first = {
-        key: jsa.quantize(w[key], target.format, block_shape=(1, target.group)) for key in FUSED
-    }
-    return {key: _under_model_scales(x, w[key], target) for key, x in first.items()}
+@partial(jax.jit, static_argnums=1)
+def _nearest(matrix: jax.Array, target: Target) -> ScaledArray:
+    values = matrix.astype(jnp.float32)
+    first = jsa.quantize(values, target.format, block_shape=(1, target.group))
+    return _under_model_scales(first, values, target)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -137,22 +153,17 @@ def _under_model_scales(x: ScaledArray, original: jax.Array | None, target: Targ
     return internal.assemble(data, scale, x.dtype, x.block_shape)
 
 
-def _split(
-    model: Architecture, index: int, matrices: dict[str, ScaledArray]
-) -> dict[str, ScaledArray]:
-    """The fused matrices of the block `index`, as the checkpoint's tensors by name."""
-    shapes = model.matrices()
+def _split(x: ScaledArray, like: Tensors) -> dict[str, ScaledArray]:
+    """The rows of `x`, shared out as in the matrices `like`."""
     parts = {}
-    for key, names in FUSED.items():
-        start = 0
-        for name in names:
-            end = start + shapes[name][0]
-            parts[f"{prefix(index)}{name}.weight"] = _part(matrices[key], slice(start, end))
-            start = end
+    start = 0
+    for name, matrix in like.items():
+        parts[name] = _part(x, slice(start, start + len(matrix)))
+        start += len(matrix)
     return parts
 
 
-def _part(x: ScaledArray, rows: int | slice) -> ScaledArray:
+def _part(x: ScaledArray, rows: slice) -> ScaledArray:
     """Rows of `x`, cut on the host, where nothing is compiled."""
 
     def cut(leaf: jax.Array) -> jax.Array | np.ndarray:

@@ -1,16 +1,12 @@
 """Windows of tokens: some to measure a model on, and others to calibrate it on."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jax_scalify.nn._files.packing import ceil_div
-
-if TYPE_CHECKING:
-    from jax_scalify.nn._quantize.files import Tokenizer
+from jax_scalify.nn._llama.chat import opening_tokens
 
 _SHORTEST = 16
 _SHARED_RUN = 32  # tokens in a row, which two texts do not share by chance
@@ -20,7 +16,7 @@ _FEWEST_TOKENS_SOUGHT = 2**14
 
 
 def windows(
-    tokenizer: Tokenizer, text: str, name: str, context: int, wanted: int, vocabulary: int
+    tokenizer: Any, text: str, name: str, context: int, wanted: int, vocabulary: int
 ) -> np.ndarray:
     """`text` in windows of `context` tokens, or in one shorter window.
 
@@ -34,7 +30,7 @@ def windows(
             f"{name} has only {len(tokens)} tokens, and at least {_SHORTEST} are needed. Give "
             "more text."
         )
-    start = _opening(tokenizer, text.lstrip()[:100])
+    start = opening_tokens(tokenizer, text.lstrip()[:100])
     largest = max(tokens.max(), *start, 0)
     if largest >= vocabulary:
         raise ValueError(
@@ -54,16 +50,6 @@ def _thinned(text: str, wanted: int) -> str:
         return text
     starts = np.linspace(0, len(text) - length, _PIECES, dtype=int)
     return "\n\n".join(text[start : start + length] for start in starts)
-
-
-def _opening(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The special tokens before a text. Many models predict poorly without them."""
-    whole = list(tokenizer.encode(text, add_special_tokens=True).ids)
-    own = list(tokenizer.encode(text, add_special_tokens=False).ids)
-    for start in range(len(whole)):
-        if whole[start : start + len(own)] == own:
-            return whole[:start]
-    return []
 
 
 def spread(rows: np.ndarray, tokens: int) -> np.ndarray:

@@ -7,12 +7,12 @@ import dataclasses
 import itertools
 import math
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax_scalify as jsa
+from jax_scalify.nn._commands import BAD_INPUT, FAILED, INTERRUPTED, fail
 from jax_scalify.nn._train import options, plot, resume, text
 from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.resume import Experiment, Saved, Saver
@@ -21,18 +21,13 @@ from jax_scalify.nn._train.settings import PRECISIONS, Settings
 if TYPE_CHECKING:
     from jax_scalify.nn._train.loop import Run
 
-# The exit statuses.
-_FAILED = 1
-_BAD_INPUT = 2
-_INTERRUPTED = 130
-
 
 def main(argv: list[str]) -> int:
     """Train a small GPT on text, in FP32, FP16 and FP8 side by side."""
     try:
         return _run(argv)
     except KeyboardInterrupt:
-        return _fail("interrupted.", _INTERRUPTED)
+        return _fail("interrupted.", INTERRUPTED)
 
 
 def _run(argv: list[str]) -> int:
@@ -56,7 +51,7 @@ def _run(argv: list[str]) -> int:
         corpus = Corpus.from_text(content, experiment.settings.context, source)
         _check_outputs(args)
     except (ValueError, ImportError) as error:
-        return _fail(str(error), _BAD_INPUT)
+        return _fail(str(error), BAD_INPUT)
     return _train(args, experiment, saved, source, corpus)
 
 
@@ -128,7 +123,7 @@ def _train(
         try:
             saved.restore(runs)
         except ValueError as error:
-            return _fail(f"cannot resume: {error}", _BAD_INPUT)
+            return _fail(f"cannot resume: {error}", BAD_INPUT)
         display.show_file(f"Resumed after step {max(saved.lengths)}", saved.path)
     stop = min(args.stop_after or settings.steps, settings.steps)
 
@@ -148,10 +143,10 @@ def _train(
         except KeyboardInterrupt:
             saver.save()
             message = f"interrupted after step {saver.step}. Continue with --resume {saver.path}"
-            return _fail(message, _INTERRUPTED)
+            return _fail(message, INTERRUPTED)
     except OSError as error:
         cause = error.strerror or error
-        return _fail(f"cannot save to {saver.path}: {cause}. An earlier save is kept.", _FAILED)
+        return _fail(f"cannot save to {saver.path}: {cause}. An earlier save is kept.", FAILED)
     display.show_file(f"Saved after step {saver.step}", saver.path)
     return _conclude(args, runs, corpus, settings)
 
@@ -171,7 +166,7 @@ def _conclude(args: argparse.Namespace, runs: list[Run], corpus: Corpus, setting
         try:
             save(path)
         except OSError as error:
-            return _fail(f"cannot write {path}: {error.strerror}.", _FAILED)
+            return _fail(f"cannot write {path}: {error.strerror}.", FAILED)
         display.show_file(what, path)
         return 0
 
@@ -188,10 +183,9 @@ def _conclude(args: argparse.Namespace, runs: list[Run], corpus: Corpus, setting
         status |= write(f"Report on a step of the {subject.name} run", args.report, report.save)
     if diverged:
         names = ", ".join(run.name for run in diverged)
-        return _fail(f"training diverged in {names}. Try a lower --learning-rate.", _FAILED)
+        return _fail(f"training diverged in {names}. Try a lower --learning-rate.", FAILED)
     return status
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"scalify train: error: {message}", file=sys.stderr)
-    return status
+    return fail("train", message, status)

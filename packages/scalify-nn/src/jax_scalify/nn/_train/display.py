@@ -1,7 +1,6 @@
 """What `scalify train` shows in the terminal. Progress goes to stderr and results to stdout."""
 
 import statistics
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 
 import jax_scalify as jsa
+from jax_scalify.nn._commands import printable
 from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.loop import Run
 from jax_scalify.nn._train.settings import Settings
@@ -98,13 +98,4 @@ def _status(run: Run) -> str:
 
 
 def _print(text: str) -> None:
-    """Print the user's text, but no control code, nor what the terminal cannot encode."""
-    text = "".join(_shown(character) for character in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
-
-
-def _shown(character: str) -> str:
-    if character.isprintable() or character.isspace():
-        return character
-    return "\N{REPLACEMENT CHARACTER}"
+    print(printable(text), flush=True)

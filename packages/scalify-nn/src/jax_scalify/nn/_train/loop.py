@@ -22,13 +22,16 @@ State = tuple[GPT, optax.OptState, *tuple[jsa.fp8.History | None, ...]]
 
 
 def make_optimizer(settings: Settings) -> optax.GradientTransformation:
-    """Stock AdamW after clipping, with a linear warm-up and a cosine decay."""
-    peak = settings.learning_rate
+    return scheduled_adamw(settings.learning_rate, settings.steps)
+
+
+def scheduled_adamw(peak: float, steps: int) -> optax.GradientTransformation:
+    """Stock AdamW after clipping, with a linear warm-up to the rate `peak` and a cosine decay."""
     schedule = optax.warmup_cosine_decay_schedule(
         peak / 100,
         peak,
-        warmup_steps=settings.steps // 10,
-        decay_steps=settings.steps,
+        warmup_steps=steps // 10,
+        decay_steps=steps,
         end_value=peak / 10,
     )
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))

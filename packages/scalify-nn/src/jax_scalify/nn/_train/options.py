@@ -1,11 +1,10 @@
 """The flags of `scalify train`."""
 
 import argparse
-import math
-from collections.abc import Callable
 from pathlib import Path
 
 from jax_scalify.fp8 import Recipe
+from jax_scalify.nn._commands import integer, positive_number
 from jax_scalify.nn._train.settings import PRECISIONS, Settings
 
 SAVE_EVERY = 100
@@ -50,12 +49,13 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="write the numerics of one step as text, HTML or PNG",
     )
 
-    _add_checkpoints(parser)
+    add_checkpoints(parser)
     _add_settings(parser)
     return parser
 
 
-def _add_checkpoints(parser: argparse.ArgumentParser) -> None:
+def add_checkpoints(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for saving and resuming, which `scalify finetune` has too."""
     saving = parser.add_argument_group("checkpoints")
     saving.add_argument(
         "--save",
@@ -71,12 +71,12 @@ def _add_checkpoints(parser: argparse.ArgumentParser) -> None:
     )
     saving.add_argument(
         "--save-every",
-        type=_integer(1),
+        type=integer(1),
         metavar="N",
         help=f"steps between saves (default: {SAVE_EVERY})",
     )
     saving.add_argument(
-        "--stop-after", type=_integer(1), metavar="N", help="stop after step N of --steps"
+        "--stop-after", type=integer(1), metavar="N", help="stop after step N of --steps"
     )
 
 
@@ -85,14 +85,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     training = parser.add_argument_group("training")
     model = parser.add_argument_group("model size")
     for group, name, convert, meaning in [
-        (training, "steps", _integer(1), "optimizer steps"),
-        (training, "seed", _integer(0), "of the weights, the batches and the sample"),
-        (training, "batch_size", _integer(1), "sequences in a step"),
-        (training, "learning_rate", _positive_number, "at the peak of the schedule"),
-        (model, "layers", _integer(1), "transformer blocks"),
-        (model, "width", _integer(1), "features for each character"),
-        (model, "heads", _integer(1), "attention heads"),
-        (model, "context", _integer(1), "characters in a sequence"),
+        (training, "steps", integer(1), "optimizer steps"),
+        (training, "seed", integer(0), "of the weights, the batches and the sample"),
+        (training, "batch_size", integer(1), "sequences in a step"),
+        (training, "learning_rate", positive_number, "at the peak of the schedule"),
+        (model, "layers", integer(1), "transformer blocks"),
+        (model, "width", integer(1), "features for each character"),
+        (model, "heads", integer(1), "attention heads"),
+        (model, "context", integer(1), "characters in a sequence"),
     ]:
         group.add_argument(
             "--" + name.replace("_", "-"),
@@ -113,23 +113,3 @@ def _precisions(value: str) -> list[str]:
                 f"{name!r} is not a precision; choose from {', '.join(PRECISIONS)}"
             )
     return names
-
-
-def _integer(lowest: int) -> Callable[[str], float]:
-    highest = 2**31 - 1  # JAX holds seeds and step counts in 32 bits.
-
-    def integer(value: str) -> int:
-        if not lowest <= int(value) <= highest:
-            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}, got {value}")
-        return int(value)
-
-    return integer
-
-
-def _positive_number(value: str) -> float:
-    try:
-        if 0 < float(value) < math.inf:
-            return float(value)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a positive number, got {value}")

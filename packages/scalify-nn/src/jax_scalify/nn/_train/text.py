@@ -38,23 +38,25 @@ def python_documentation() -> str:
 
 
 def read_text(
-    path: Path, encoding: str | None = None, without: str = "for Python's documentation"
+    path: Path, encoding: str | None = None, without: str | None = "for Python's documentation"
 ) -> str:
     """The text of a file, the same whatever its encoding, byte order mark and line endings.
 
     Args:
         path: A file or a pipe of at most 1 GiB.
         encoding: The name of its encoding. By default it is UTF-8, UTF-16 or UTF-32.
-        without: What giving no file is good for, in the words of an error message.
+        without: What giving no file is good for, in the words of an error message, or None
+            if a file is needed.
 
     Raises:
         ValueError: If the file cannot be read, is too large, or holds no text.
     """
-    text = _decode(path, _read_bytes(path, without), encoding)
+    or_none = "" if without is None else f", or none {without}"
+    text = _decode(path, _read_bytes(path, or_none), encoding)
     # Files that were joined together carry a byte order mark at each seam.
     text = _LINE_END.sub("\n", text.replace(_BYTE_ORDER_MARK, ""))
     if not text.strip():
-        raise ValueError(f"{path} is empty. Give a file with text in it, or none {without}.")
+        raise ValueError(f"{path} is empty. Give a file with text in it{or_none}.")
     if "\0" in text:
         # Some binary files are valid Unicode, such as a tar archive or an array of small integers.
         line = _last_line(text.partition("\0")[0])
@@ -65,13 +67,13 @@ def read_text(
     return text
 
 
-def _read_bytes(path: Path, without: str) -> bytearray:
+def _read_bytes(path: Path, or_none: str) -> bytearray:
     if path.is_dir():
         raise ValueError(f"{path} is a directory. Give one text file.")
     try:
         return read_within_limit(path, "Give a part of it, such as its first million lines.")
     except FileNotFoundError:
-        raise ValueError(f"{path} does not exist. Give a text file, or none {without}.") from None
+        raise ValueError(f"{path} does not exist. Give a text file{or_none}.") from None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}.") from None
 

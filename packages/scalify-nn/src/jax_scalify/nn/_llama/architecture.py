@@ -1,13 +1,16 @@
 """A Llama-family model's config.json.
 
-Whatever `llama` would not compute exactly is refused here.
+Whatever `Llama` would not compute exactly is refused here.
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+
+from jax_scalify.nn._rotary import geometric_frequencies
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -24,6 +27,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
     },
 }
+# No model comes near these, and a config beyond them would take long to find out.
+_LARGEST = {"num_hidden_layers": 2**12, "head_dim": 2**14}
+_LARGEST_COUNT = 2**31 - 1
 _ROPES = ("default", "linear", "dynamic", "llama3")
 # The layers that read one activation. Engines fuse them, so they are quantized as one matrix.
 FUSED = {
@@ -35,7 +41,7 @@ FUSED = {
 EMBEDDING = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
-# The settings that `llama` assumes, each with the values that mean the same.
+# The settings that `Llama` assumes, each with the values that mean the same.
 _ASSUMED = {
     "hidden_act": ("silu", "swish"),
     "rope_interleaved": (False,),
@@ -49,6 +55,8 @@ class Architecture:
     """The sizes and options of a model.
 
     Attributes:
+        kind: The model type in the config.
+        base: The base of the rotary frequencies, before any are slowed.
         frequencies: The angle by which each pair of a head's features turns from one token to the
           next.
         context: The longest text in which each token sees all before it, at those frequencies.
@@ -56,6 +64,7 @@ class Architecture:
         norms_heads: Whether queries and keys are normalized.
     """
 
+    kind: str
     vocabulary: int
     width: int
     hidden: int
@@ -64,6 +73,7 @@ class Architecture:
     key_heads: int
     head_size: int
     epsilon: float
+    base: float
     frequencies: tuple[float, ...]
     context: int
     tied: bool
@@ -77,16 +87,23 @@ class Architecture:
         width = _count(config, "hidden_size")
         heads = _count(config, "num_attention_heads")
         key_heads = _count(config, "num_key_value_heads", default=heads)
-        size = _count(config, "head_dim", default=width // heads)
+        size = _count({"head_dim": width // heads} | _stated(config), "head_dim")
         if heads % key_heads or size % 2:
             raise ValueError(
                 f"its config has {heads} heads of size {size} over {key_heads} for keys. Correct "
                 "it."
             )
         context = _count(config, "max_position_embeddings")
-        if kind == "mistral" or (kind != "llama" and config.get("use_sliding_window")):
+        if kind == "mistral" or (kind != "llama" and _flag(config, "use_sliding_window")):
             context = min(context, _count(config, "sliding_window", context))
+        if context < 2:
+            raise ValueError(
+                f"its config allows texts of {context} token, and a prediction needs two. Correct "
+                "max_position_embeddings or sliding_window."
+            )
+        base, frequencies = _frequencies(config, size)
         return cls(
+            kind=kind,
             vocabulary=_count(config, "vocab_size"),
             width=width,
             hidden=_count(config, "intermediate_size"),
@@ -95,9 +112,10 @@ class Architecture:
             key_heads=key_heads,
             head_size=size,
             epsilon=_number(config, "rms_norm_eps"),
-            frequencies=tuple(_frequencies(config, size).tolist()),
+            base=base,
+            frequencies=tuple(frequencies.tolist()),
             context=context,
-            tied=bool(config.get("tie_word_embeddings")),
+            tied=_flag(config, "tie_word_embeddings"),
             biased=_biased(kind, config),
             norms_heads=kind == "qwen3",
         )
@@ -151,6 +169,11 @@ def prefix(layer: int) -> str:
 def _checked_kind(config: dict[str, Any]) -> str:
     kind = config.get("model_type")
     classes = config.get("architectures") or []
+    if not isinstance(classes, list):
+        raise _wrong("architectures", classes, "a list of names")
+    for key in ("dtype", "torch_dtype"):
+        if not isinstance(config.get(key), str | None):
+            raise _wrong(key, config[key], 'a name such as "bfloat16"')
     if (
         not isinstance(kind, str)
         or kind not in _DEFAULTS
@@ -174,14 +197,15 @@ def _biased(kind: str, config: dict[str, Any]) -> tuple[str, ...]:
     biased = []
     if kind == "qwen2":
         biased += ["qkv"]
-    if kind in ("llama", "qwen3") and config.get("attention_bias"):
+    if kind in ("llama", "qwen3") and _flag(config, "attention_bias"):
         biased += ["qkv", "o"]
-    if kind == "llama" and config.get("mlp_bias"):
+    if kind == "llama" and _flag(config, "mlp_bias"):
         biased += ["gate_up", "down"]
     return tuple(biased)
 
 
-def _frequencies(config: dict[str, Any], size: int) -> np.ndarray:
+def _frequencies(config: dict[str, Any], size: int) -> tuple[float, np.ndarray]:
+    """The base of the rotary embedding, and the frequency of each pair of a head's features."""
     # Transformers 5 writes `rope_parameters`, and 4 wrote `rope_theta` and `rope_scaling`.
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(stated, dict) or any(isinstance(entry, dict) for entry in stated.values()):
@@ -205,26 +229,41 @@ def _frequencies(config: dict[str, Any], size: int) -> np.ndarray:
             f"its partial_rotary_factor is {rope['partial_rotary_factor']!r}, and only 1 is "
             "supported."
         )
-    frequencies = _number(rope, "rope_theta") ** (-np.arange(0, size, 2) / size)
+    base = _number(rope, "rope_theta")
+    frequencies = geometric_frequencies(base, size)
     if kind in ("default", "dynamic"):  # These differ only beyond max_position_embeddings.
-        return frequencies
+        return base, frequencies
     slowed = frequencies / _number(rope, "factor")
     if kind == "linear":
-        return slowed
+        return base, slowed
     # Pairs that turn often within the original context keep their speed, and those that turn seldom
     # are slowed.
     turns = frequencies * _number(rope, original) / (2 * math.pi)
     ramp = [_number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")]
     kept = np.interp(turns, ramp, [0, 1])
-    return kept * frequencies + (1 - kept) * slowed
+    return base, kept * frequencies + (1 - kept) * slowed
+
+
+def _stated(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _wrong(key: str, value: object, wanted: str) -> ValueError:
+    return ValueError(
+        f"its config needs {wanted} for {key}, and has {value!r}. Correct config.json."
+    )
+
+
+def _flag(config: dict[str, Any], key: str) -> bool:
+    if config.get(key) not in (None, False, True):
+        raise _wrong(key, config[key], "true or false")
+    return bool(config.get(key))
 
 
 def _number(config: dict[str, Any], key: str) -> float:
     value: Any = config.get(key)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(
-            f"its config needs a positive number for {key}, and has {value!r}. Correct config.json."
-        )
+    if type(value) not in (int, float) or not 0 < value < sys.float_info.max:
+        raise _wrong(key, value, "a positive number")
     return float(value)
 
 
@@ -232,8 +271,7 @@ def _count(config: dict[str, Any], key: str, default: int | None = None) -> int:
     if config.get(key) is None and default:
         return default
     value = _number(config, key)
-    if not value.is_integer():
-        raise ValueError(
-            f"its config needs a whole number for {key}, and has {value!r}. Correct config.json."
-        )
+    largest = _LARGEST.get(key, _LARGEST_COUNT)
+    if not value.is_integer() or value > largest:
+        raise _wrong(key, config[key], f"a whole number up to {largest}")
     return int(value)

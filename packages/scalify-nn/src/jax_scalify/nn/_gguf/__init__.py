@@ -1,0 +1,1 @@
+"""Writing a model for llama.cpp, through its library `gguf`."""

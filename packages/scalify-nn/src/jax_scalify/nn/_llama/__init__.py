@@ -1,0 +1,1 @@
+"""Language models of the Llama family: their files, their tokenizers, and the model itself."""
