@@ -1,7 +1,9 @@
 """Compile for an NVIDIA GPU that need not be there, and model the time of the kernels that XLA emits.
 
 Kernels, dtypes and memory are XLA's own. The time is a model: a kernel costs its launch, plus the larger of its bytes
-at the memory's speed and its multiply-adds at the tensor cores' speed. Of a cuDNN kernel only the bytes count.
+at the memory's speed and its multiply-adds at the tensor cores' speed. cuDNN's attention compiles only on a
+device, so its call is renamed, and charged its arithmetic at 0.7 of a GEMM's speed. Its workspace is not counted. Of
+any other kernel only the bytes count.
 """
 
 import math
@@ -13,16 +15,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 
 from . import hlo
 from .hlo import Array, Computation, Instruction, Program
 
-PACKAGES = "jax-cuda13-pjrt", "jax-cuda13-plugin", "nvidia-cuda-nvcc"
+PACKAGES = "jax-cuda13-pjrt", "jax-cuda13-plugin", "nvidia-cuda-nvcc", "nvidia-cudnn-cu13"
 """What compiling needs. The first two must have JAX's version."""
 
 _LAUNCH = 2e-6  # seconds
 _SPEED = {4: 3.6, 8: 1.8, 16: 1.0, 32: 0.5}  # of a GEMM, by its operands' bits; 32 is TF32
 _WITHOUT_TENSOR_CORES = 495 / 67  # how much longer float32 takes at the highest precision
+_ATTENTION_SPEED = 0.7  # of a large 16-bit GEMM's
+_CUDNN_ATTENTION, _MODELLED_ATTENTION = "__cudnn$fmha", "modelled_fmha"
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "add-dependency"}
 _PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # and the operand that each writes
@@ -37,6 +42,7 @@ class Gpu:
     """Bytes a second that a copy reaches."""
     flops: float
     """What a large 16-bit GEMM reaches."""
+    minor: int = 0
 
     def mesh(self, count: int = 1) -> jax.sharding.Mesh:
         """`count` such devices along the axis "gpu". They can be compiled for, and cannot run anything."""
@@ -48,7 +54,7 @@ class Gpu:
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
           memory_bandwidth: {int(self.bandwidth)} l2_cache_size: 52428800 device_memory_size: {10**13}
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
-          cuda_compute_capability {{ major: {self.major} }}
+          cuda_compute_capability {{ major: {self.major} minor: {self.minor} }}
         }}
         platform_name: "CUDA" device_description_str: "{self.name}"
         dnn_version_info {{ major: 9 minor: 14 }} runtime_version {{ major: 13 }}"""
@@ -64,7 +70,19 @@ def compile_for(gpu: Gpu, fun: Callable[..., Any], *args: Any, triton: bool = Fa
     """`args` may be abstract. Nothing can be autotuned without a device, so `triton` picks its GEMMs or cuBLAS's."""
     whole = jax.NamedSharding(gpu.mesh(), jax.P())
     lowered = jax.jit(fun, **{"in_shardings": whole, "out_shardings": whole} | jit_options).lower(*args)
-    return lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton})
+    module = lowered.compiler_ir()
+    with module.context:
+        module.operation.walk(_hide_cudnn)
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton, "xla_gpu_mock_custom_calls": True}
+    return lowered.compile(options)
+
+
+def _hide_cudnn(op: ir.Operation) -> ir.WalkResult:
+    """Rename a call of cuDNN's attention. XLA then plans the same buffers around it, and needs no device."""
+    if op.name == "stablehlo.custom_call":
+        target = op.attributes["call_target_name"].value
+        op.attributes["call_target_name"] = ir.StringAttr.get(target.replace(_CUDNN_ATTENTION, _MODELLED_ATTENTION))
+    return ir.WalkResult.ADVANCE
 
 
 class Gemm(NamedTuple):
@@ -83,10 +101,15 @@ class Kernel:
     results: list[Array] = field(default_factory=list)
     gemms: list[Gemm] = field(default_factory=list)
     source: str = ""
+    is_attention: bool = False
 
     @property
     def kind(self) -> str:
-        return f"GEMM {self.gemms[0].bits}" if self.gemms else "other"
+        if self.is_attention:
+            return "attention"
+        if self.gemms:
+            return f"GEMM {self.gemms[0].bits}"
+        return "other"
 
 
 def kernels(compiled: Any, gpu: Gpu = H100) -> list[Kernel]:
@@ -127,8 +150,22 @@ def _kernel(step: Instruction, scope: Computation, program: Program, gpu: Gpu) -
             gemms = [_gemm(step, scope)]
         moved = step.bytes + sum(scope[name].bytes for name in step.operands)
     busy = max(moved / gpu.bandwidth, sum(gemm.flops / (gpu.flops * _SPEED.get(gemm.bits, 0.5)) for gemm in gemms))
+    is_attention = f'custom_call_target="{_MODELLED_ATTENTION}' in step.attributes
+    if is_attention:
+        busy = max(busy, _attention_flops(step, scope) / (gpu.flops * _ATTENTION_SPEED))
     source = re.search(r'op_name="(.*?)"', step.attributes)
-    return Kernel(step.op, _LAUNCH + busy, step.results, gemms, source[1] if source else "")
+    return Kernel(step.op, _LAUNCH + busy, step.results, gemms, source[1] if source else "", is_attention)
+
+
+def _attention_flops(step: Instruction, scope: Computation) -> float:
+    """cuDNN's attention has two products forward and five backward. A causal mask spares half of each."""
+    query, key = (scope[name].results[0] for name in step.operands[:2])
+    target = step.attributes.split(",")[0]
+    products = 5 if "Backward" in target else 2
+    flops = products * 2.0 * query.size * key.shape[1]
+    if re.search(r'"mask_type": ?"\w*CAUSAL', step.attributes):
+        return flops / 2
+    return flops
 
 
 def _read(array: Instruction, body: Computation) -> float:
