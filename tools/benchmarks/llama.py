@@ -13,7 +13,6 @@ import optax
 
 import jax_scalify as jsa
 
-VOCABULARY = 256
 NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 # The function, and whether it gates a second projection.
 ACTIVATIONS = {
@@ -33,6 +32,7 @@ class Config:
     groups: int = 8
     batch: int = 16
     length: int = 1024
+    vocabulary: int = 256
     norm: str = "rms"
     activation: str = "swiglu"
     attention: str = "xla"
@@ -79,7 +79,7 @@ class Llama(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         c = self.config
-        h = nn.Embed(VOCABULARY, c.width, dtype=self.dtype)(tokens)
+        h = nn.Embed(c.vocabulary, c.width, dtype=self.dtype)(tokens)
         layer: Any = nn.remat(Layer, prevent_cse=not c.scan) if c.remat else Layer
         if c.scan:
             stacked = {"params": 0, "_overwrite_with_gradient": 0}
@@ -87,7 +87,7 @@ class Llama(nn.Module):
         for _ in range(1 if c.scan else c.layers):
             h, _ = layer(c, self.dtype, self.dot)(h, None)
         h = NORMS[c.norm](dtype=self.dtype)(h)
-        return nn.Dense(VOCABULARY, use_bias=False, dtype=self.dtype, name="head")(h).astype(jnp.float32)
+        return nn.Dense(c.vocabulary, use_bias=False, dtype=self.dtype, name="head")(h).astype(jnp.float32)
 
 
 class Training(NamedTuple):
@@ -146,4 +146,4 @@ def contender_names() -> list[str]:
 
 
 def tokens(config: Config) -> jax.Array:
-    return jax.random.randint(jax.random.key(1), (config.batch, config.length + 1), 0, VOCABULARY)
+    return jax.random.randint(jax.random.key(1), (config.batch, config.length + 1), 0, config.vocabulary)
