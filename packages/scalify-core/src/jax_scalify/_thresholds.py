@@ -9,6 +9,7 @@ __all__ = [
     "EPSILON",
     "FAINT",
     "FIRM",
+    "LARGE_ACTIVATION",
     "MASK",
     "MOST_FACTORS",
     "MOST_TERMS",
@@ -29,6 +30,8 @@ TINY_RESULT = 256
 """A product with fewer entries, such as an inner product, writes float32."""
 DOMINANT = 16
 """A stored operand this many times as large as the rest of its product is read as it lies."""
+LARGE_ACTIVATION = 2**20
+"""A training step tracks such a product of narrow weights, though the activations were plain."""
 STATISTIC = 1 / 8
 """A result below this share of its operand's size is a statistic, such as a row's mean."""
 COSTLY_READS = 1.5

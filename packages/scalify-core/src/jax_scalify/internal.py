@@ -25,6 +25,7 @@ from ._dtypes import (
 )
 from ._interpreter import scales
 from ._interpreter.activations import activation, exact, is_activation
+from ._interpreter.borders import barrier
 from ._interpreter.lazy import Lazy, derive
 from ._interpreter.plugin_rules import adopt, near_unit
 from ._interpreter.probing import is_inexact, is_numeric
@@ -82,6 +83,7 @@ __all__ = [
     "as_on_gpu",
     "assemble",
     "at_scale",
+    "barrier",
     "blocks",
     "by_device",
     "cache_writes",

@@ -11,6 +11,7 @@ from .._plugins.hooks import Role
 from .._plugins.registry import contributions
 from .._plugins.tables import RULES
 from ..typing import AnyArray
+from .adapters import TrackedActivations
 from .cache_analysis import entries_of
 from .outgrown import read_as_stored
 from .precision import PrecisionAnalysis
@@ -32,6 +33,7 @@ class Analysis:
         self._arguments = arguments
         self.widths = Widths(graph, _roles())
         self.precision = PrecisionAnalysis(graph, self._states, self.widths)
+        self.activations = TrackedActivations(graph, arguments or {}, self.widths)
 
     @cached_property
     def outputs(self) -> dict[Node, int]:

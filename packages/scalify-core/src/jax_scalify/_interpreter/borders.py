@@ -113,7 +113,7 @@ def fenced(operands: Sequence[Operand]) -> list[Operand]:
         kept = list(arrays)
         for i, is_rounded in activations.items():
             kept[i] = _narrowed(kept[i], is_rounded)
-        results = _barrier(kept)
+        results = barrier(kept)
         for i in activations:
             results[i] = results[i].astype(FLOAT32)
         return results
@@ -122,7 +122,7 @@ def fenced(operands: Sequence[Operand]) -> list[Operand]:
         kept = list(arrays)
         for i in activations:
             kept[i] = as_on_gpu(kept[i])
-        return _barrier(kept)
+        return barrier(kept)
 
     arrays = by_device(in_16_bits, on_cpu, *map(held_by, operands))
     return [_behind_barrier(x, array) for x, array in zip(operands, arrays, strict=True)]
@@ -136,7 +136,7 @@ def _behind_barrier(x: Operand, array: jax.Array) -> Operand:
     return x.holding(array).knowing(lineage(x))
 
 
-def _barrier(arrays: list[jax.Array]) -> list[jax.Array]:
+def barrier(arrays: list[jax.Array]) -> list[jax.Array]:
     """One barrier for each set of mesh axes that arrays vary over.
 
     Inside `shard_map`, JAX would mark every operand of one barrier as varying over the axes of all.

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from .._array import ScaledArray, with_parts
 from .._compat import is_partial_sum, open_jaxpr
 from .._config import current_config
-from .._dtypes import FLOAT16
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._jaxpr.dataflow import CALLS, Body, Graph, Node
 from .._jaxpr.walk import current_site, reaches, rebind, walk
 from .._kinds import CASTS, EXCHANGES, FUSED_ATTENTION, MOVES, PRODUCTS, kind_of
@@ -110,6 +111,9 @@ class Interpreter:
     def is_gelu_gate(self, node: Node) -> bool:
         return not self.is_exact and self._analysis.precision.is_gelu_gate(node)
 
+    def has_backward_pass(self) -> bool:
+        return self._analysis.activations.has_backward_pass
+
     def is_stored_later(self, var: Var) -> bool:
         return self.node(var) in self._analysis.stored_later
 
@@ -139,6 +143,8 @@ class Interpreter:
             return fallback.apply(Op(self, eqn, operands))
         found = self._rules.get(eqn.primitive.name)
         op = Op(self, eqn, self._fit_for_rule(eqn, operands, found))
+        if op.name in PRODUCTS and op.keeps_plain:
+            op = self._with_tracked_activations(op)
         if found is None:
             self._report_missing(op.name)
             found = Contribution(fallback, "core")
@@ -148,6 +154,17 @@ class Interpreter:
             results = run_rule(op, found.value, found.plugin)
         pairs = zip(eqn.outvars, results, strict=True)
         return [self._settled(op, self.node(var), y) for var, y in pairs]
+
+    def _with_tracked_activations(self, op: Op) -> Op:
+        """A product of narrow weights and plain activations, with those tracked if that pays."""
+        side = 1 if isinstance(op.operands[0], Value) else 0
+        x = op.operands[side]
+        node = self.node(op.eqn.outvars[0])
+        if self.is_exact or x.dtype != FLOAT32 or not self._analysis.activations.begin_at(node):
+            return op
+        operands = list(op.operands)
+        operands[side] = Value(FLOAT32, BFLOAT16, unrounded=jnp.asarray(x), masked=op.is_mask(x))
+        return Op(self, op.eqn, operands)
 
     def _apply_to_plain(self, eqn: JaxprEqn, operands: list[Operand]) -> list[Operand]:
         if hides_large_array(eqn):

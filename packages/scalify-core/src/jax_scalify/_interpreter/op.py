@@ -51,6 +51,9 @@ class Interpreting(Protocol):
     def exactly(self, is_exact: bool) -> AbstractContextManager[None]:
         """A block in which `is_exact` holds, if it is asked for here or held before."""
 
+    def has_backward_pass(self) -> bool:
+        """Whether the program takes a gradient."""
+
     def is_stored_later(self, var: Var) -> bool:
         """Whether the entries of `var` end up in a result of the program, or in a loop's carry."""
 

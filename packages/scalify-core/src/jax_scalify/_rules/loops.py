@@ -27,7 +27,7 @@ from .._jaxpr.dataflow import CARRY
 from .._jaxpr.walk import current_site, rebind, walk
 from .._plugins.hooks import Rule
 from ..typing import Aval, Function, Operand, PyTree
-from .stacks import held, sliced, stacker, step_output
+from .stacks import forwarded, held, sliced, stacker, step_output
 from .tolerances import stops_on_tolerance
 
 
@@ -158,8 +158,9 @@ def _scan(op: Op, *operands: Operand) -> list[Operand]:
         new, ys = split(results, len(init))
         stored = carry.store(new, stored)
         rows = [step_output(op.interpreter, y, stack) for y, stack in zip(ys, outputs, strict=True)]
-        readers[:] = map(stacker, rows)
-        return stored, list(map(held, rows))
+        known = [forwarded(row, x, xs) for row in rows]
+        readers[:] = [reader or stacker(row) for reader, row in zip(known, rows, strict=True)]
+        return stored, [None if reader else held(y) for reader, y in zip(known, rows, strict=True)]
 
     def loop(start: list[PyTree]) -> tuple[PyTree, PyTree]:
         return control.scan(op.eqn, _fresh(step), start, [x for x, _ in slices])

@@ -1,7 +1,8 @@
 """The arrays that a scan slices and stacks. Narrow ones stay narrow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -166,6 +167,33 @@ def held(y: Operand) -> PyTree:
         data = _Bytes(lax.bitcast_convert_type(y.held, np.uint8), dtype)
         return data, with_leaves(y.packed, None, y.packed._scale)
     return y.packed
+
+
+def forwarded(
+    y: Operand, rows: Sequence[Operand], stacks: Sequence[Operand]
+) -> Callable[[None], Value] | None:
+    """How to get the stack of a step's output `y` without a copy, if that is possible.
+
+    It is if `y` is one of the `rows` of narrow `stacks` in another dtype, as when a backward pass
+    saves weights that the model has cast to bfloat16.
+    """
+    if not is_compact(y):
+        return None
+    for row, stack in zip(rows, stacks, strict=True):
+        if is_compact(row) and is_compact(stack) and _have_same_leaves(row, y):
+            old = stack.require_packed()
+            packed = assemble(old._data, old.scale, y.dtype, old.block_shape, levels=old._levels)
+            return partial(_as_stack, packed, y.storage)
+    return None
+
+
+def _have_same_leaves(x: Value, y: Value) -> bool:
+    own, other = ([id(leaf) for leaf in jax.tree.leaves(each.packed)] for each in (x, y))
+    return own == other
+
+
+def _as_stack(packed: ScaledArray, storage: np.dtype, _: None) -> Value:
+    return exact(Value.of(packed, storage))
 
 
 def stacker(row: Operand) -> Callable[[PyTree], PyTree]:

@@ -51,6 +51,7 @@ def by_device(
     *arrays: jax.Array,
     on_cuda: Function | None = None,
     on_many: Function | None = None,
+    suits_vmap: bool = True,
 ) -> PyTree:
     """`narrow(*arrays)`, or the form that the device has in its place.
 
@@ -63,6 +64,7 @@ def by_device(
       arrays: the arguments of every form.
       on_cuda: the form for an NVIDIA GPU. It gets the compute capability before the arrays.
       on_many: the form for a program that the compiler shares out among several such GPUs.
+      suits_vmap: whether the forms for NVIDIA GPUs also serve under `vmap`.
     """
     if observing.value:
         if jax.default_backend() == "cpu":
@@ -78,7 +80,7 @@ def by_device(
     def choose(target: Target) -> Function | None:
         if target.platform == "cpu":
             return cpu_form
-        if target.platform != "cuda":
+        if target.platform != "cuda" or (target.is_batched and not suits_vmap):
             return None
         if on_many is not None and target.devices not in (None, 1):
             return on_many

@@ -102,6 +102,8 @@ class Outputs:
             return Outcome(y.wide(), "It is a partial sum, which has no magnitude of its own.")
         if place.is_built:
             return self._other(index, y, None, place)
+        if self._graph.outputs[index] in self._analysis.activations.plain_outside:
+            y = _plain(y)
         position = self._unchanged[index]
         if position is not None:
             node = self._graph.inputs[position]

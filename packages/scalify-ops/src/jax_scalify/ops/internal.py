@@ -13,6 +13,8 @@ from ._products.bfloat16 import bfloat16_product, fp8_dot
 from ._products.float32 import narrow_dot, scaled_product
 from ._products.geometry import PRIMITIVES, Convolution, Dot, Product, product_of
 from ._products.ragged import RESULT, Ragged
+from ._products.read_once import has_few_rows
+from ._products.stored import decoded_after, unless_read_once
 from ._program.edits import (
     CUSTOM_DERIVATIVES,
     INLINED_CALLS,
@@ -54,6 +56,7 @@ __all__ = [
     "attention_products",
     "bfloat16_product",
     "call_as_program",
+    "decoded_after",
     "enclosing_equations",
     "expert_fusions",
     "fill_rows",
@@ -61,6 +64,7 @@ __all__ = [
     "fp8_dot",
     "fused_attention",
     "gains_by_scaling_first",
+    "has_few_rows",
     "holds_scaled_arrays",
     "is_large_attention",
     "is_numpy_float",
@@ -71,5 +75,6 @@ __all__ = [
     "product_of",
     "scaled_product",
     "uncrossed",
+    "unless_read_once",
     "views",
 ]

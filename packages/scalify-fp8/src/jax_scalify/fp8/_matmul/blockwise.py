@@ -17,7 +17,14 @@ from jax_scalify.fp8._formats.storage import data_of
 from jax_scalify.fp8._matmul.current import Quantized
 from jax_scalify.fp8._matmul.gathering import gathered_narrow
 from jax_scalify.internal import BFLOAT16, FLOAT32
-from jax_scalify.ops.internal import Dot, Product, bfloat16_product, scaled_product
+from jax_scalify.ops.internal import (
+    Dot,
+    Product,
+    bfloat16_product,
+    has_few_rows,
+    scaled_product,
+    unless_read_once,
+)
 
 _NATIVE_PAIRS = {(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E2M1, E2M1)}
 # The dtype of the scales that the native kernel takes, by the length of their blocks.
@@ -126,6 +133,13 @@ def _product(
 ) -> jax.Array:
     leaves, structure = jax.tree.flatten((a, b, *sizes))
     length = _native_block(product, a, b, powers_of_two)
+    decoded_side = weight if length is None else None
+    if (
+        isinstance(product, Dot)
+        and decoded_side is not None
+        and has_few_rows(product, decoded_side)
+    ):
+        return _with_few_rows(product, decoded_side, (a, b))
 
     def multiplied(a: ScaledArray, b: ScaledArray, *sizes: jax.Array) -> jax.Array:
         values = internal.decode(a), internal.decode(b), *sizes
@@ -148,6 +162,18 @@ def _product(
     return internal.by_device(decoded, decoded, *leaves, on_cuda=on_cuda, on_many=on_many)
 
 
+def _with_few_rows(dot: Dot, weight: int, pair: tuple[ScaledArray, ScaledArray]) -> jax.Array:
+    """The product, for which a GPU writes no decoded copy of the operand at `weight`."""
+
+    def general(weights: ScaledArray, x: jax.Array) -> jax.Array:
+        values = [x]
+        values.insert(weight, internal.decode(weights))
+        return bfloat16_product(dot.multiply, *values, wide_result=dot.wide_result)
+
+    rows = internal.decode(pair[1 - weight])
+    return unless_read_once(general, general, dot, weight, pair[weight], rows)
+
+
 def _native_block(
     product: Product, a: ScaledArray, b: ScaledArray, powers_of_two: bool
 ) -> int | None:
@@ -160,7 +186,9 @@ def _native_block(
         return None
     if (data_of(a).dtype, data_of(b).dtype) not in _NATIVE_PAIRS:
         return None
-    if jax.typeof(data_of(a)).sharding.mesh.explicit_axes:
+    # XLA's partitioner does not know the native GEMM, and fails on it even inside `shard_map`.
+    mesh = jax.typeof(data_of(a)).sharding.mesh
+    if mesh.explicit_axes or mesh.manual_axes:
         return None
     if isinstance(a.scale, ScaledArray) or isinstance(b.scale, ScaledArray):
         return None

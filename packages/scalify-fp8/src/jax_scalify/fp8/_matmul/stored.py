@@ -23,7 +23,7 @@ from jax_scalify.fp8._matmul.derivatives import BatchAxis, batch_in_front
 from jax_scalify.fp8._matmul.experts import PerExpert
 from jax_scalify.fp8._matmul.operand_format import Place
 from jax_scalify.internal import blocks as geometry
-from jax_scalify.ops.internal import Dot, Ragged
+from jax_scalify.ops.internal import Dot, Ragged, decoded_after
 from jax_scalify.typing import Function, Operand, PyTree
 
 
@@ -88,7 +88,10 @@ def _rule(op: extend.Op, y: Operand, weight: Operand, *others: Operand) -> Opera
     has_recipes_format = weight.held.dtype == op.params["exact_in"] and stored.block_shape is None
     if has_recipes_format and internal.fills_range(stored):
         return y
-    return op.params["again"](stored, *(_plain(x) for x in others)).astype(op.dtype())
+    data, *rest = map(_plain, others)
+    if op.interpreter.has_backward_pass():
+        stored, data = decoded_after(stored, data)
+    return op.params["again"](stored, data, *rest).astype(op.dtype())
 
 
 def _plain(x: Operand) -> jax.Array:

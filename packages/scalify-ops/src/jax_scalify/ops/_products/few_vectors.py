@@ -5,13 +5,20 @@ Reading the large operand is the whole cost of such a product, so it must not be
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import jax
 from jax import lax
 
 from jax_scalify import ScaledArray
-from jax_scalify.internal import BFLOAT16, FLOAT32, Layer, decode, kinds, tuned
+from jax_scalify.internal import Layer, current_config, kinds, tuned
 from jax_scalify.typing import AnyArray, Dimensions
+
+from .geometry import Dot
+from .read_once import is_reduced
+from .stored import decoded_after, in_order, stored_dot
 
 # Data is up to 2^16 times its values. Vectors with an entry above `HUGE`, such as a mask of -2e38,
 # are divided by `HEADROOM` before they meet it.
@@ -32,11 +39,13 @@ def few_vectors_dot(
     dimensions: Dimensions,
     precision: lax.PrecisionLike = None,
     layer: Layer | None = None,
+    is_read_twice: bool = False,
 ) -> jax.Array | None:
     """`lax.dot_general` in float32 of a large ScaledArray and a few vectors, and otherwise None.
 
     It is for scales that vary along the sum, and reads each weight once. If the ScaledArray's data
-    is that of `layer`, the kernel may read it in its stack.
+    is that of `layer`, the kernel may read it in its stack. Say `is_read_twice` if a backward pass
+    may read the ScaledArray too.
     """
     side = streamed_side(a, b, dimensions)
     if side is None:
@@ -44,22 +53,34 @@ def few_vectors_dot(
     large = (a, b)[side]
     if not isinstance(large, ScaledArray):
         return None
-    options = {"dimensions": dimensions, "precision": precision}
+    options: dict[str, Any] = {"dimensions": dimensions, "precision": precision}
+    general = partial(_general, is_read_twice)
+    if current_config().gpu_rounding and not is_reduced(_dot(a, b, dimensions), side, large):
+        return general(a, b, **options)  # The CPU's kernels round nothing.
     if layer is not None and layer.data is large._data:
-        return tuned("layer_dot", _decoded_dot, a, b, layer.stack, layer.at, **options)
-    return tuned("block_dot", _decoded_dot, a, b, **options)
+        return tuned("layer_dot", general, a, b, layer.stack, layer.at, **options)
+    return tuned("block_dot", general, a, b, **options)
 
 
-def _decoded_dot(
-    a: AnyArray, b: AnyArray, *_: object, dimensions: Dimensions, precision: lax.PrecisionLike
+def _dot(a: AnyArray, b: AnyArray, dimensions: Dimensions) -> Dot:
+    return replace(Dot.of(dimensions, [a.shape, b.shape]), wide_result=True)
+
+
+def _general(
+    is_read_twice: bool,
+    a: AnyArray,
+    b: AnyArray,
+    *_: object,
+    dimensions: Dimensions,
+    precision: lax.PrecisionLike,
 ) -> jax.Array:
     """The form for a platform without a kernel of its own."""
-    left, right = (decode(x) if isinstance(x, ScaledArray) else x for x in (a, b))
-    _summed, (batch, _other_batch) = dimensions
-    dtype = FLOAT32
-    if batch and not kinds.asks_for_precision({"precision": precision}):
-        dtype = BFLOAT16  # A GPU writes the operands of a batched product to memory.
-    return lax.dot_general(left.astype(dtype), right.astype(dtype), dimensions, precision, FLOAT32)
+    side = 0 if isinstance(a, ScaledArray) else 1
+    is_exact = kinds.asks_for_precision({"precision": precision})
+    weights, vectors = cast(tuple[ScaledArray, jax.Array], in_order(side, a, b))
+    if is_read_twice:
+        weights, vectors = decoded_after(weights, vectors, rounds=False)
+    return stored_dot(_dot(a, b, dimensions), side, weights, vectors, is_exact)
 
 
 def streamed_side(a: AnyArray, b: AnyArray, dimensions: Dimensions) -> int | None:

@@ -11,6 +11,7 @@ from jax_scalify.internal import (
     LARGEST_SCALE,
     SMALLEST_SCALE,
     Lazy,
+    activation,
     blocks,
     fills_range,
     float_scale,
@@ -19,8 +20,12 @@ from jax_scalify.internal import (
 )
 from jax_scalify.typing import Operand
 
+from .adapters import adapted_sum, is_adapted
+
 
 def _add(op: Op, x: Operand, y: Operand) -> Operand:
+    if is_adapted(op):
+        return activation(op.result(adapted_sum(op), expected=scales.sum_scale(op, x, y)))
     masked = op.is_mask(x) or op.is_mask(y)
     return op.result(op.compute()[0], expected=scales.sum_scale(op, x, y), masked=masked)
 

@@ -4,8 +4,8 @@ This file chooses a kernel for each product. `factoring` takes the operands' sca
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jax_scalify import internal
+from jax_scalify import ScaledArray, internal
 from jax_scalify.extend import Op, Rule, Value
 from jax_scalify.internal import (
     BFLOAT16,
@@ -31,10 +31,12 @@ from jax_scalify.internal import (
 from jax_scalify.typing import AnyArray, Operand
 
 from .._products.bfloat16 import bfloat16_product, fp8_dot, two_term_dot, weights_dot
-from .._products.few_vectors import few_vectors_dot
+from .._products.few_vectors import few_vectors_dot, streamed_side
 from .._products.float32 import narrow_dot
-from .._products.geometry import Product, product_of
+from .._products.geometry import Dot, Product, product_of
+from .._products.stored import decoded_after, in_order, stored_dot, unless_read_once
 from . import transposes
+from .adapters import OfWeights
 from .factoring import (
     Factor,
     apply_scales,
@@ -45,10 +47,9 @@ from .factoring import (
     entries,
     has_full_range,
     result_blocks,
+    shrunk_data,
     with_headroom,
 )
-
-T = TypeVar("T")
 
 _GEMM_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 
@@ -67,9 +68,11 @@ def _contract(op: Op, *_: object) -> Operand:
     y = op.result(values, expected=expected, blocks=result_blocks(op, product))
     if _asks_for_precision(op):
         return exact(y)
-    if is_16_bits:
-        return activation(y, pair)
-    return y
+    if not is_16_bits:
+        return y
+    if isinstance(y, Value) and _side_of_weights(op, product) is not None:
+        y = y.knowing(OfWeights())
+    return activation(y, pair)
 
 
 def _product(op: Op, product: Product) -> tuple[jax.Array, bool]:
@@ -91,6 +94,9 @@ def _product(op: Op, product: Product) -> tuple[jax.Array, bool]:
             return _of_stored(op, product, *pair), False  # This rounds nothing either.
         return op.compute()[0], False
 
+    side = _side_of_weights(op, product)
+    if side is not None:
+        return _with_weights(op, product, side)
     if op.keeps_plain:
         return _with_plain_activations(op, product), False
 
@@ -110,13 +116,6 @@ def _product(op: Op, product: Product) -> tuple[jax.Array, bool]:
 def _terms(product: Product) -> int:
     """How many products add up in each entry of the result."""
     return product.sizes[2]
-
-
-def _in_order(side: int, own: T, other: T) -> tuple[T, T]:
-    """The left and the right operand, where `own` is the one at `side`."""
-    if side == 0:
-        return own, other
-    return other, own
 
 
 def _tracked(x: Operand, storage: np.dtype) -> Value:
@@ -174,7 +173,7 @@ def _decoding(op: Op, product: Product) -> jax.Array | None:
     is_sharded = op.params.get("out_sharding") is not None
     if op.name != "dot_general" or op.dtype().itemsize > 4 or is_sharded:
         return None
-    precision = _precision(op)
+    precision = None
     if _asks_for_precision(op):
         precision = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
     dimensions = op.params["dimension_numbers"]
@@ -186,11 +185,94 @@ def _decoding(op: Op, product: Product) -> jax.Array | None:
         has_four_bits = jax.dtypes.itemsize_bits(x.held.dtype) == 4
         if is_cache or has_four_bits or not can_factor(x, product.kept(side)):
             vectors = jnp.asarray(wide(op.operands[1 - side]))
-            pair: tuple[AnyArray, AnyArray] = _in_order(side, x.packed, vectors)
-            y = few_vectors_dot(*pair, dimensions, precision, x.facts.get(internal.Layer))
+            pair: tuple[AnyArray, AnyArray] = in_order(side, x.packed, vectors)
+            layer, is_read_twice = x.facts.get(internal.Layer), op.interpreter.has_backward_pass()
+            y = few_vectors_dot(*pair, dimensions, precision, layer, is_read_twice)
             if y is not None:
                 return y
     return None
+
+
+def _side_of_weights(op: Op, product: Product) -> int | None:
+    """The side of a large operand of 8 bits or fewer, if a 16-bit kernel is to multiply by it."""
+    pair = op.operands[:2]
+    sides = [side for side, x in enumerate(pair) if _is_large_and_compact(x)]
+    if not sides:
+        return None
+    side = max(sides, key=lambda side: entries(pair[side]))
+    other = pair[1 - side]
+    if not can_factor(pair[side], product.kept(side)):
+        return side
+    # Beside other narrow data, there are kernels that keep all the bits of both.
+    if isinstance(other, Value):
+        is_narrow = other.held.dtype.itemsize < 4
+    else:
+        is_narrow = other.dtype == np.float16
+    if is_narrow:
+        return None
+    return side
+
+
+def _is_large_and_compact(x: Operand) -> bool:
+    is_compact = isinstance(x, Value) and x.held.dtype.itemsize == 1
+    return is_compact and entries(x) >= thresholds.SMALL_ARRAY
+
+
+def _with_weights(op: Op, product: Product, side: int) -> tuple[jax.Array, bool]:
+    """The product with the weights at `side`, and whether a 16-bit kernel wrote it."""
+    weights, other = op.operands[side], op.operands[1 - side]
+    kept = product.kept(side)
+    x = jnp.asarray(wide(other), FLOAT32)
+    is_factored = can_factor(weights, kept)
+    has_few_rows = is_factored and _meets_few_rows(op, product, side)
+    is_plain_float32 = not isinstance(other, Value) and other.dtype == FLOAT32
+    is_read_twice = op.interpreter.has_backward_pass() and _ReadAsStored not in weights.facts
+    if (is_plain_float32 or op.is_mask(other)) and (is_read_twice or not has_few_rows):
+        x = internal.in_16_bits(lambda x: x, x)  # which keeps `finfo(float32).min` finite
+    if is_read_twice:
+        held, x = decoded_after(weights.require_packed(), x)
+        weights = weights.but(packed=held)
+    if isinstance(product, Dot) and has_few_rows:
+        return _with_few_rows(op, product, side, weights, x), False
+
+    packed, scales = weights.require_packed(), Factor(x)
+    if is_factored:
+        packed, scales = shrunk_data(weights), as_stored(op, weights, kept, shrunk=True)
+    is_wide = _needs_wide_result(op) or op.dtype() == np.float16
+    if isinstance(product, Dot):
+        y = stored_dot(replace(product, wide_result=is_wide), side, packed, x)
+    else:
+        operands = [*in_order(side, internal.decode(packed), x), *op.operands[2:]]
+        y = bfloat16_product(_Multiply.of(op), *operands, wide_result=is_wide)
+    return apply_scales(y, scales, Factor(x)), True
+
+
+def _meets_few_rows(op: Op, product: Product, side: int) -> bool:
+    """Whether reading the stored operand at `side` is most of the cost of a matmul."""
+    if not isinstance(product, Dot):
+        return False
+    weights = op.operands[side]
+    rows: Any = jax.ShapeDtypeStruct(product.shapes[1 - side], FLOAT32)
+    pair = in_order(side, weights.held, rows)
+    is_streamed = streamed_side(*pair, op.params["dimension_numbers"]) == side
+    return is_streamed or _dominates(op, product, side, weights)
+
+
+def _with_few_rows(op: Op, dot: Dot, side: int, weights: Value, x: jax.Array) -> jax.Array:
+    """The product of a few rows and weights whose scales can leave the sum."""
+    dimensions, precision = op.params["dimension_numbers"], _precision(op)
+
+    def general(_: ScaledArray, x: jax.Array, weights: Factor) -> jax.Array:
+        a, b = in_order(side, weights, Factor(*with_headroom(x)))
+        y = weights_dot(a.data, b.data, dimensions, precision, dot.out_sharding)
+        return apply_scales(y, a, b)
+
+    operands = weights.require_packed(), x, as_stored(op, weights, dot.kept(side))
+    return unless_read_once(general, general, replace(dot, wide_result=True), side, *operands)
+
+
+class _ReadAsStored:
+    """The fact that an FP8 kernel read a value, so that the forward pass made no copy of it."""
 
 
 def _of_stored(op: Op, product: Product, a: Value, b: Value) -> jax.Array:
@@ -265,7 +347,7 @@ def _with_few_vectors(op: Op, product: Product, pair: tuple[Value, Value], side:
     """The product of stored weights at `side`, read as they lie, and a few vectors."""
     weights = as_stored(op, pair[side], product.kept(side))
     vectors = Factor(*with_headroom(pair[1 - side].wide()))
-    a, b = _in_order(side, weights, vectors)
+    a, b = in_order(side, weights, vectors)
     dimensions = op.params["dimension_numbers"]
     y = weights_dot(a.data, b.data, dimensions, _precision(op), op.params.get("out_sharding"))
     return apply_scales(y, a, b)
@@ -277,6 +359,10 @@ def _with_plain_activations(op: Op, product: Product) -> jax.Array:
     weights = op.operands[side]
     activations = op.operands[1 - side]
     kept = product.kept(side)
+    if weights.packed is None and entries(weights) >= thresholds.SMALL_ARRAY:
+        operands = [jnp.asarray(wide(x)) for x in op.operands]
+        y = bfloat16_product(_Multiply.of(op), *operands, wide_result=_needs_wide_result(op))
+        return y.astype(op.dtype())
     if weights.packed is None or not can_factor(weights, kept):
         return op.compute()[0].astype(op.dtype())
     plain = Factor(jnp.asarray(activations))
@@ -286,7 +372,7 @@ def _with_plain_activations(op: Op, product: Product) -> jax.Array:
         stored = as_stored(op, weights, kept, shrunk=can_overflow(weights, plain.data))
     else:
         stored, plain = as_stored_beside(op, weights, kept, plain)
-    a, b = _in_order(side, stored, plain)
+    a, b = in_order(side, stored, plain)
     if in_16_bits:
         y = bfloat16_product(_Multiply.of(op), a.data, b.data, *op.operands[2:])
         return apply_scales(y, a, b).astype(op.dtype())
@@ -302,6 +388,7 @@ def _in_16_bits(op: Op, product: Product, a: Value, b: Value) -> jax.Array:
     if _is_fp8_dot(op, a, b) and _can_factor_both((a, b), product):
         dimensions = op.params["dimension_numbers"]
         out_sharding = op.params.get("out_sharding")
+        a.facts[_ReadAsStored] = b.facts[_ReadAsStored] = _ReadAsStored()
         y = fp8_dot(left.data, right.data, dimensions, _precision(op), out_sharding)
     elif _is_small_dot(op, product):
         y = two_term_dot(left.data, right.data, op.params["dimension_numbers"])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scalify import internal
+from jax_scalify import ScaledArray, internal
 from jax_scalify.extend import Op, Value
 from jax_scalify.internal import BFLOAT16, FLOAT32, blocks
 from jax_scalify.typing import Operand
@@ -62,11 +62,23 @@ def as_stored(op: Op, x: Value, kept: dict[int, int], shrunk: bool = False) -> F
     ]
     data = x.held
     if shrunk:
-        shift = internal.pow2_round(jnp.clip(scale, _SMALLEST_SHIFT, 1))
+        shift = _shift(scale)
         data = data.astype(FLOAT32) * shift
         scale = scale * internal.pow2_reciprocal(shift)
     rank = len(op.shape())
     return Factor(data, *(_on_result(factor, kept, rank) for factor in (scale, *rest)))
+
+
+@internal.unobserved()
+def shrunk_data(x: Value) -> ScaledArray:
+    """What `as_stored` gives as the data if `shrunk`, but not yet decoded."""
+    packed = x.require_packed()
+    shift = _shift(internal.scale_factors(packed)[-1])
+    return internal.assemble(x.held, shift, FLOAT32, packed.block_shape)
+
+
+def _shift(scale: jax.Array) -> jax.Array:
+    return internal.pow2_round(jnp.clip(scale, _SMALLEST_SHIFT, 1))
 
 
 def _on_result(factor: jax.Array, kept: dict[int, int], rank: int) -> jax.Array:
