@@ -43,8 +43,9 @@ def read_model(folder: Path) -> GPT2:
 def read_tokenizer(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
-    # Since tokenizers 1.0, only a compiled tokenizer encodes and decodes.
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # From tokenizers 1.0 on, only a compiled tokenizer encodes and decodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def fp32(name: str, x: jax.Array) -> Any:

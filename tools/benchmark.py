@@ -11,13 +11,14 @@ import platform
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
-from benchmarks import experts, growth, inference, serving, training
+from benchmarks import attention, experts, growth, inference, serving, training
 from benchmarks.model import Size
 
 PARTS = {
     "steps": training.steps,
     "measurements": training.measurements,
     "plain": training.plain_inputs,
+    "attention": attention.attention,
     "experts": experts.experts,
     "matvec": inference.matvec,
     "decoding": inference.decoding,

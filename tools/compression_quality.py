@@ -2,8 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,12 @@ import numpy as np
 import smollm
 
 import jax_scalify as jsa
+from jax_scalify.nn import Llama
+from jax_scalify.nn._llama.architecture import FUSED
+from jax_scalify.nn._llama.blocks import arrays_of, with_linears
 from jax_scalify.nn._train.text import python_documentation
 
 BLOCKS = {"int4": 128, "nvfp4": 16, "mxfp4": 32, "nf4": 64}
-READERS = ("q", "k", "v"), ("o",), ("gate", "up"), ("down",)  # the weights of a layer, by the input that they share
 BATCH, LENGTH = 4, 256
 
 
@@ -26,37 +28,43 @@ def windows(tokens: np.ndarray, count: int) -> list[np.ndarray]:
     return list(tokens[starts[:, None] + np.arange(LENGTH)].reshape(-1, BATCH, LENGTH))
 
 
-def rounded(params: Any, name: str) -> Any:
-    return jsa.quantize(params, name, block_shape=(BLOCKS[name], 1), include="layers", exclude="*norm")
+def forward(model: Llama, tokens: jax.Array) -> jax.Array:
+    return model(tokens)
 
 
-@dataclass
-class _Watched:
-    """Stands in for a weight, and keeps the Gram matrix of its input."""
+def rounded(model: Llama, name: str) -> Llama:
+    return jsa.quantize(model, name, block_shape=(BLOCKS[name], 1), include="stacks", exclude="*norm")
 
-    weight: jax.Array
-    gram: Any = None
 
-    def __rmatmul__(self, x: jax.Array) -> jax.Array:
-        self.gram = jnp.einsum("bti,btj->ij", x, x)
+@dataclass(frozen=True, eq=False)
+class _Watched(jsa.nn.Linear):
+    """A dense layer that notes the Gram matrix of its input."""
+
+    note: Callable[[jax.Array], None] = field(kw_only=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        self.note(jnp.einsum("bti,btj->ij", x, x))
         return x @ self.weight
 
 
-@partial(jax.jit, static_argnums=0)
-def grams(model: smollm.Llama, params: Any, tokens: jax.Array) -> list[jax.Array]:
-    def layer(x: jax.Array, w: dict[str, Any]) -> tuple[jax.Array, list[jax.Array]]:
-        watched = {names[0]: _Watched(w[names[0]]) for names in READERS}
-        return model._layer(x, w | watched)[0], [each.gram for each in watched.values()]
+@jax.jit
+def grams(model: Llama, tokens: jax.Array) -> dict[str, jax.Array]:
+    """For each key of `FUSED`, the Gram matrix of the input that its layers share, in each block."""
 
-    return jax.lax.scan(layer, params["embedding"][tokens], params["layers"])[1]
+    def layer(x: jax.Array, block: jsa.nn.TransformerBlock) -> tuple[jax.Array, dict[str, jax.Array]]:
+        found: dict[str, jax.Array] = {}
+        y = with_linears(block, lambda name, own: _Watched(own.weight, note=partial(found.__setitem__, name)))(x)
+        return y, {key: found[names[0]] for key, names in FUSED.items()}
+
+    return jax.lax.scan(layer, model.embedding(tokens), model.stacks[0])[1]
 
 
-def by_qwix(model: smollm.Llama, params: Any, batches: list[np.ndarray]) -> Any:
+def by_qwix(model: Llama, batches: list[np.ndarray]) -> Llama:
     """Qwix's GPTQ at its defaults, on statistics from the FP32 model as its own calibration gathers them."""
     from qwix._src.core import qarray
     from qwix.contrib import gptq_core
 
-    size, layers = BLOCKS["int4"], dict(params["layers"])
+    size, (stack,) = BLOCKS["int4"], model.stacks
     how = qarray.HowToQuantize(qtype=jnp.int4, channelwise_axes=[0], tiled_axes={1: size})
 
     def solve(w: jax.Array, hessian: jax.Array) -> jax.Array:
@@ -66,23 +74,25 @@ def by_qwix(model: smollm.Llama, params: Any, batches: list[np.ndarray]) -> Any:
         found, _ = gptq_core.quantize_weight(jnp.pad(w.T, ((0, 0), (0, extra))), hessian, how)
         return qarray.dequantize(found)[:, :length].T
 
-    totals = grams(model, params, batches[0])
+    totals = grams(model, batches[0])
     for batch in batches[1:]:
-        totals = jax.tree.map(jnp.add, totals, grams(model, params, batch))
-    for names, hessians in zip(READERS, totals, strict=True):
-        print(f"Qwix: {', '.join(names)}", file=sys.stderr)
-        found = jax.vmap(solve)(jnp.concatenate([layers[name] for name in names], -1), hessians)
-        ends = np.cumsum([layers[name].shape[-1] for name in names])
-        layers |= dict(zip(names, jnp.split(found, ends[:-1], -1), strict=True))
-    return params | {"layers": layers}
+        totals = jax.tree.map(jnp.add, totals, grams(model, batch))
+    weights: dict[str, jax.Array] = {}
+    for key, names in FUSED.items():
+        print(f"Qwix: {key}", file=sys.stderr)
+        parts = [arrays_of(stack)[f"{name}.weight"] for name in names]
+        found = jax.vmap(solve)(jnp.concatenate(parts, -1), totals[key])
+        ends = np.cumsum([part.shape[-1] for part in parts])
+        weights |= dict(zip(names, jnp.split(found, ends[:-1], -1), strict=True))
+    return replace(model, stacks=(with_linears(stack, lambda name, _: jsa.nn.Linear(weights[name])),))
 
 
 class Judge:
     """Compares the predictions of other weights with FP32's."""
 
-    def __init__(self, model: smollm.Llama, params: Any, batches: list[np.ndarray]) -> None:
-        self._predict = jax.jit(lambda params, tokens: jax.nn.log_softmax(model(params, tokens)))
-        self._batches, self._exact = batches, [self._predict(params, batch) for batch in batches]
+    def __init__(self, model: Llama, batches: list[np.ndarray]) -> None:
+        self._predict = jax.jit(lambda model, tokens: jax.nn.log_softmax(model(tokens)))
+        self._batches, self._exact = batches, [self._predict(model, batch) for batch in batches]
 
     def __call__(self, params: Any = None) -> tuple[float, float]:
         """The mean KL divergence from FP32 in nats, and the perplexity. Without `params`, they are FP32's own."""
@@ -108,15 +118,15 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.tokens, args.held_out) <= 0:
         parser.error("every number must be positive")
-    (model, params), tokens = smollm.load(), smollm.tokenize(python_documentation())
+    model, tokens = smollm.load(), smollm.tokenize(python_documentation())
     batches = windows(tokens[: -len(tokens) // 10], args.tokens)
-    judge = Judge(model, params, windows(tokens[-len(tokens) // 10 :], args.held_out))
+    judge = Judge(model, windows(tokens[-len(tokens) // 10 :], args.held_out))
 
     def methods(name: str) -> Iterator[tuple[str, Any]]:
-        yield "`quantize`", rounded(params, name)
-        yield "`compress`", jsa.fp8.compress(model, params, batches, name)
+        yield "`quantize`", rounded(model, name)
+        yield "`compress`", jsa.fp8.compress(forward, model, batches, name)
         if name == "int4" and not args.no_qwix:
-            yield "Qwix's GPTQ", by_qwix(model, params, batches)
+            yield "Qwix's GPTQ", by_qwix(model, batches)
 
     print("| Format | Method | KL divergence | Share of plain rounding's | Perplexity |\n|" + " --- |" * 5)
     print(f"| FP32 | | 0 | | {judge()[1]:.2f} |", flush=True)

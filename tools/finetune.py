@@ -49,11 +49,11 @@ def main() -> None:
     if min(args.steps, args.learning_rate) <= 0:
         parser.error("every number must be positive")
     settings = Settings(steps=args.steps, learning_rate=args.learning_rate, batch_size=2, context=128)
-    (model, params), tokens = smollm.load(), smollm.tokenize(python_documentation())
+    params, tokens = smollm.load(), smollm.tokenize(python_documentation())
     corpus = Corpus("", tokens[: -len(tokens) // 10], tokens[-len(tokens) // 10 :])
 
-    def plain(params: Any, batch: jax.Array) -> jax.Array:
-        return jsa.nn.cross_entropy(model(params, batch[:, :-1]), batch[:, 1:])
+    def plain(model: jsa.nn.Llama, batch: jax.Array) -> jax.Array:
+        return jsa.nn.cross_entropy(model(batch[:, :-1]), batch[:, 1:])
 
     before, gains = held_out_loss(plain, params, corpus, settings), []
     print(f"The held-out loss is {before:.4f} before training.\n")

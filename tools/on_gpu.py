@@ -16,6 +16,7 @@ TOOLS = Path(__file__).resolve().parent
 VALUE_TESTS = [
     "tests/ops/test_stored_weights.py",
     "tests/fp8/test_stored_weights.py",
+    "tests/ops/test_fuse_cudnn.py",
     "tests/ops/test_cudnn.py",
 ]
 SHARE_OF_TESTS = 0.3  # of the budget, at most

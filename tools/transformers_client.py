@@ -4,7 +4,9 @@ hatch run client:python tools/transformers_client.py layers tests/nn/compressed_
 """
 
 import json
+import os
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -107,9 +109,38 @@ def run_models(root):
             (folder / "error.txt").write_text(repr(error))
 
 
+def run_chats(root):
+    """Write the tokens that the tokenizer in `root` gives each chat in `chats.json`, without and with its end."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(root)
+    found = []
+    for messages in json.loads((root / "chats.json").read_text()):
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
+        found.append([prompt, tokenizer.apply_chat_template(messages, return_dict=False)])
+    (root / "chat_tokens.json").write_text(json.dumps(found))
+
+
+def time_generation(model, prompt, tokens, dtype):
+    """Print the speed of decoding, without the time of the prompt."""
+    torch.set_num_threads(os.cpu_count())
+    messages = [{"role": "user", "content": prompt}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    seconds = []
+    for count in (2, 1, tokens):
+        start = time.perf_counter()
+        loaded.generate(**inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        seconds.append(time.perf_counter() - start)
+    print(f"{(tokens - 1) / (seconds[2] - seconds[1]):.1f} tokens a second")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    for job, folder in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        {"layers": write_layers, "models": write_models, "run": run_models}[job](Path(folder))
+    jobs = {"layers": write_layers, "models": write_models, "run": run_models, "chats": run_chats}
+    for job, argument in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
+        if job == "time":
+            time_generation(**json.loads(argument))
+        else:
+            jobs[job](Path(argument))

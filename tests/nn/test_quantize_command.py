@@ -3,17 +3,14 @@
 import json
 
 import huggingface_hub
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import smollm
-from exchange_support import PROSE, TINY, TOKENIZER, figures, tiny_tensors, write_model
+from exchange_support import PROSE, TINY, TOKENIZER, figures, reference_logits, tiny_tensors, write_model
 from scipy.special import log_softmax
-from support import value
-from tokenizers import Tokenizer
 
 import jax_scalify as jsa
 from jax_scalify._cli.entry import main
+from jax_scalify.nn._llama.files import ModelFiles
 from jax_scalify.nn._quantize import samples
 
 # No multiple of 128, like SmolLM2's width.
@@ -36,17 +33,7 @@ def quantize(tmp_path, monkeypatch, capsys):
 
 
 def log_probabilities(tensors, tokens):
-    """By the model in tools/, which shares no code with the command's."""
-
-    def stack(name):
-        return np.stack([np.float32(value(tensors[f"model.layers.{i}.{name}.weight"])).T for i in range(2)])
-
-    params = {"layers": {key: stack(name) for key, name in smollm._LAYER.items()}}
-    params |= {
-        key: jnp.float32(tensors[f"model.{name}.weight"])
-        for key, name in [("embedding", "embed_tokens"), ("norm", "norm")]
-    }
-    return log_softmax(np.float64(smollm.Llama(4, 2, 500.0, 1e-5)(params, tokens[None, :-1])[0]), -1)
+    return log_softmax(reference_logits(tensors, tokens[:-1], SMALL), -1)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +87,7 @@ def test_calibration_leaves_out_the_text_that_is_measured_on(quantize, tmp_path)
     assert "overlaps" in quantize("model", "out", "--format", "int4", "--calibration", "held-out", status=2)
 
 
-def test_each_window_starts_with_the_tokenizers_opening_token():
+def test_each_window_starts_with_the_tokenizers_opening_token(tmp_path):
     opening = {
         "type": "TemplateProcessing",
         "pair": [],
@@ -108,7 +95,7 @@ def test_each_window_starts_with_the_tokenizers_opening_token():
     }
     opening["single"] = [{"SpecialToken": {"id": "\1", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     opening["pair"] = [*opening["single"], {"Sequence": {"id": "B", "type_id": 0}}]
-    tokenizer = Tokenizer.from_str(json.dumps(TOKENIZER | {"post_processor": opening})).compile()
+    tokenizer = ModelFiles(write_model(tmp_path, tokenizer=TOKENIZER | {"post_processor": opening}), None).tokenizer()
     assert samples.windows(tokenizer, "ab" * 10, "text", 9, 100, 128).tolist() == [[1, *b"abababab"]] * 2
 
 
@@ -123,6 +110,12 @@ def test_each_window_starts_with_the_tokenizers_opening_token():
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "4 heads"),
         ({"hidden_size": "64"}, "positive number for hidden_size"),
+        ({"architectures": 5}, "a list of names for architectures"),
+        ({"torch_dtype": ["float16"]}, "for torch_dtype"),
+        ({"tie_word_embeddings": "false"}, "true or false for tie_word_embeddings"),
+        ({"max_position_embeddings": 1}, "a prediction needs two"),
+        ({"num_hidden_layers": 10**9}, "up to 4096"),
+        ({"vocab_size": 10**400}, "positive number for vocab_size"),
         ({"intermediate_size": 100}, "--format fp8 or int8"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized, by awq"),
     ],
@@ -163,3 +156,20 @@ def test_weights_that_do_not_match_the_config(quantize, tmp_path, change, messag
         tmp_path / "model", SMALL, {name: x for name, x in (tiny_tensors(SMALL) | change).items() if x is not None}
     )
     assert message in quantize("model", "out", "--format", "fp8", status=2)
+
+
+def test_offline_a_missing_licence_is_no_error_and_missing_weights_are(quantize, tmp_path, monkeypatch):
+    # What an engine leaves in the cache: the repository's listing, and only the files that it reads.
+    cache = pytest.importorskip("huggingface_hub._tree_cache")
+    repository, commit = tmp_path / "cache/models--someone--tiny", "a" * 40
+    (repository / "snapshots").mkdir(parents=True)
+    folder = write_model(repository / "snapshots" / commit, SMALL)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    names = [*(file.name for file in folder.iterdir()), "LICENSE"]
+    cache.write_tree_cache(str(repository), commit, {name: cache.TreeCacheEntry(1, "b" * 40) for name in names})
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert "Written" in quantize("someone/tiny", "first", "--format", "int4")
+    (folder / "model.safetensors").unlink()
+    assert "the hub did not give it" in quantize("someone/tiny", "out", "--format", "int4", status=2)

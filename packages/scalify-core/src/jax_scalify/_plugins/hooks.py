@@ -84,7 +84,7 @@ class Kernel:
     """Computes the results."""
 
 
-KERNELS = ("peak", "fill", "cast", "slice", "dot", "block_dot", "layer_dot", "map")
+KERNELS = ("peak", "fill", "cast", "slice", "dot", "block_dot", "layer_dot", "layer_vector", "map")
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 

@@ -110,15 +110,14 @@ def _sliced_scale(x: ScaledArray, scale: AnyArray, inner: Blocks) -> Slicing:
 
 
 def _sliced_array(x: jax.Array) -> Slicing:
-    """A large stack of 8 bits or fewer is read by index, so that a CPU need not widen it whole."""
+    """A large narrow stack is read by index, so that a CPU need not widen it whole or copy it."""
     if not _is_indexed(x):
         return x, lambda row: row
     return jnp.arange(x.shape[0]), lambda at: Layer.of(x, at).data
 
 
 def _is_indexed(x: jax.Array) -> bool:
-    is_widened_by_cpu = x.dtype.itemsize == 1 and x.dtype not in (np.int8, np.uint8)
-    return is_widened_by_cpu and _blocks.count(x.size) >= _LARGE_STACK
+    return x.dtype.itemsize <= 2 and _blocks.count(x.size) >= _LARGE_STACK
 
 
 @jax.tree_util.register_dataclass

@@ -47,6 +47,7 @@ class ModelFiles:
 
     folder: Path
     name: str | None
+    _has_companions: bool = False
 
     @classmethod
     def find(cls, model: str) -> Self:
@@ -80,7 +81,7 @@ class ModelFiles:
     def tokenizer(self) -> Any:
         """A tokenizer of the optional library `tokenizers`. This fetches all but the weights."""
         tokenizers = library("tokenizers")
-        self._fetch([*_COMPANIONS, *_LISTS], required=["tokenizer.json"])
+        self._fetch_companions(required=["tokenizer.json"])
         path = self.folder / "tokenizer.json"
         if not path.is_file():
             raise ValueError(
@@ -97,7 +98,7 @@ class ModelFiles:
 
     def weights(self, model: Architecture) -> AbstractContextManager[Weights]:
         """Fetch and open the weights."""
-        self._fetch(list(_LISTS), required=[])
+        self._fetch_companions(required=[])
         names = self._weight_files()
         self._fetch(names, required=names)
         return open_weights(self.folder, model)
@@ -115,6 +116,11 @@ class ModelFiles:
             if isinstance(places, dict):
                 return sorted({str(file) for file in places.values()})
         return ["model.safetensors"]
+
+    def _fetch_companions(self, required: list[str]) -> None:
+        if not self._has_companions:
+            self._fetch(["config.json", *_COMPANIONS, *_LISTS], required)
+            self._has_companions = True
 
     def _fetch(self, patterns: list[str], required: list[str]) -> None:
         """Fetch the files that match. Offline, the cache need only have the `required` ones."""

@@ -15,7 +15,14 @@ from jax import lax
 
 from jax_scalify import ScaledArray, internal
 from jax_scalify.extend import Kernel
-from jax_scalify.internal import FLOAT32, assemble, move_scale, scale_factors, unscaled_data
+from jax_scalify.internal import (
+    BFLOAT16,
+    FLOAT32,
+    assemble,
+    move_scale,
+    scale_factors,
+    unscaled_data,
+)
 from jax_scalify.typing import AnyArray
 
 from .casts import E4M3, E5M2, decode_bits
@@ -70,7 +77,9 @@ def has_pairs(data: Data) -> bool:
 
 
 def as_bytes(data: jax.Array) -> jax.Array:
-    """One integer for each entry of 8-bit floats or of 4-bit data."""
+    """One integer for each entry of 8-bit floats, of bfloat16 or of 4-bit data."""
+    if data.dtype == BFLOAT16:
+        return lax.bitcast_convert_type(data, np.uint16)
     if data.dtype in _FOUR_BITS:
         return lax.bitcast_convert_type(data, jnp.uint4).astype(np.uint8)
     if data.dtype.name.startswith("float8_"):
@@ -142,6 +151,8 @@ def widened(
     part = cut(_read(data, as_bytes), start, length, axis)
     if data.dtype in (E4M3, E5M2):
         return decode_bits(part, data.dtype)
+    if data.dtype == BFLOAT16:
+        return lax.bitcast_convert_type(part.astype(np.uint32) << 16, FLOAT32)
     unread_scale = cast(jax.Array, np.float32(1))
     return unscaled_data(
         assemble(from_bytes(part, data.dtype), unread_scale, FLOAT32, levels=levels)
@@ -215,4 +226,8 @@ def _row(stack: jax.Array, index: jax.Array) -> jax.Array:
     return from_bytes(cut(as_bytes(stack), index, 1)[0], stack.dtype)
 
 
-KERNELS = {"slice": Kernel(lambda stack, index: stack.dtype.itemsize == 1, _row)}
+def _is_widened_to_be_cut(stack: jax.Array, index: jax.Array) -> bool:
+    return stack.dtype.itemsize <= 2 and stack.dtype not in (np.int8, np.uint8, np.float16)
+
+
+KERNELS = {"slice": Kernel(_is_widened_to_be_cut, _row)}

@@ -18,9 +18,8 @@ from jax_scalify.typing import AnyArray, Dimensions
 
 from .._products.few_vectors import HEADROOM, HUGE, lies_as_matrix, streamed_side
 from . import four_bits
-from .casts import E4M3, E5M2
 from .matrices import TERMS, as_matrix, dot, free_shape, summed_in_one_kernel
-from .slices import Data, InStack, Start, cut, data_of, has_pairs, put, unit, values, widened
+from .slices import InStack, Start, cut, has_pairs, put, unit, values
 
 # This many entries are widened at a time, and still lie in the CPU's cache when they are used.
 _TILE = 2**19
@@ -92,7 +91,8 @@ def _multiply(vectors: jax.Array, matrix: AnyArray, axis: int) -> jax.Array:
     in_pairs = four_bits.suits(matrix)
     is_one_vector = len(vectors) == 1
     is_scaled = isinstance(matrix, ScaledArray)
-    splits_into_terms = not is_scaled and matrix.shape[axis] % TERMS == 0
+    has_tiles = isinstance(matrix, ScaledArray) and _varies_along(matrix, axis)
+    splits_into_terms = not has_tiles and matrix.shape[axis] % TERMS == 0
     is_fused = is_one_vector and (in_pairs or splits_into_terms)
 
     row_unit = unit(matrix, 0)
@@ -116,7 +116,7 @@ def _multiply(vectors: jax.Array, matrix: AnyArray, axis: int) -> jax.Array:
         if in_pairs:
             y = four_bits.product(terms, matrix, start, rows, axis)
         elif is_fused:
-            y = _fused(terms, data_of(matrix), start, rows, axis)
+            y = _fused(terms, matrix, start, rows, axis)
         else:
             y = dot(terms, 1, values(matrix, start, rows), axis)
         if axis == 0:
@@ -132,6 +132,10 @@ def _multiply(vectors: jax.Array, matrix: AnyArray, axis: int) -> jax.Array:
     return y * shift
 
 
+def _varies_along(x: ScaledArray, axis: int) -> bool:
+    return x.block_shape is not None and x.block_shape[axis] > 0
+
+
 def _tile_length(length: int, most: int, row_unit: int) -> int:
     """About `most` rows, in multiples of `row_unit`, and if possible with none left over."""
     if most >= length:
@@ -143,12 +147,12 @@ def _tile_length(length: int, most: int, row_unit: int) -> int:
     return most_units * row_unit
 
 
-def _fused(vector: jax.Array, data: Data, start: Start, rows: int, axis: int) -> jax.Array:
+def _fused(vector: jax.Array, matrix: AnyArray, start: Start, rows: int, axis: int) -> jax.Array:
     """One vector times some rows.
 
     One kernel decodes, multiplies and adds `TERMS` terms, so no tile is written.
     """
-    tile = widened(data, start, rows)
+    tile = values(matrix, start, rows)
     if axis == 0:
         terms = tile.reshape(rows // TERMS, TERMS, -1) * vector.reshape(-1, TERMS, 1)
     else:
@@ -206,6 +210,10 @@ def _side_to_stream(a: AnyArray, b: AnyArray, dimensions: Dimensions) -> int:
     return 0 if side is None else side
 
 
+def _has_four_bits(x: jax.Array) -> bool:
+    return jax.dtypes.itemsize_bits(x.dtype) == 4
+
+
 def _layer_dot(
     a: AnyArray,
     b: AnyArray,
@@ -219,14 +227,32 @@ def _layer_dot(
     operands = [a, b]
     side = _side_to_stream(a, b, dimensions)
     x = operands[side]
-    if isinstance(x, ScaledArray) and (has_pairs(stack) or stack.dtype in (E4M3, E5M2)):
+    if isinstance(x, ScaledArray) and (has_pairs(stack) or not _has_four_bits(stack)):
         # Without the barrier, the cast of the stack to bytes leaves the scan.
         data = cast(jax.Array, lax.optimization_barrier(InStack(stack, index)))
         operands[side] = assemble(data, x.scale, x.dtype, x.block_shape, levels=x.levels)
     return by_tiles(operands[0], operands[1], dimensions, side)
 
 
+def _layer_vector(
+    general: jax.Array,
+    weights: ScaledArray,
+    vector: jax.Array,
+    stack: jax.Array,
+    index: jax.Array,
+    *,
+    axis: int,
+) -> jax.Array:
+    """One vector times the `weights`, summed along their `axis`. They are read in their stack."""
+    data = cast(jax.Array, lax.optimization_barrier(InStack(stack, index)))
+    matrix = assemble(
+        data, weights.scale, weights.dtype, weights.block_shape, levels=weights.levels
+    )
+    return _multiply(vector.reshape(1, -1), matrix, axis).reshape(general.shape)
+
+
 KERNELS = {
+    "layer_vector": Kernel(lambda *_, **__: True, _layer_vector),
     "block_dot": Kernel(lambda *_, **__: True, _block_dot),
     "layer_dot": Kernel(lambda *_, **__: True, _layer_dot),
 }

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 import jax
+import numpy as np
 from jax import lax
 
 from jax_scalify import ScaledArray
@@ -60,6 +61,25 @@ def few_vectors_dot(
     if layer is not None and layer.data is large._data:
         return tuned("layer_dot", general, a, b, layer.stack, layer.at, **options)
     return tuned("block_dot", general, a, b, **options)
+
+
+def unless_in_stack(
+    y: jax.Array, weights: ScaledArray, x: jax.Array, axis: int, layer: Layer
+) -> jax.Array:
+    """`y`, which is `x` times a matrix of `weights`, summed along their `axis`.
+
+    If `x` is one vector and the weights are a `layer`, a kernel may compute `y` from their stack
+    instead, and so spare the copy of that layer.
+    """
+    if layer.data is not weights._data or weights.ndim != 2:
+        return y
+    if not have_entries(x, weights) or x.size != weights.shape[axis]:
+        return y
+    if current_config().gpu_rounding or weights.size < _WORTH_TILES or y.dtype != np.float32:
+        return y
+    return tuned(
+        "layer_vector", lambda y, *_, axis: y, y, weights, x, layer.stack, layer.at, axis=axis
+    )
 
 
 def _dot(a: AnyArray, b: AnyArray, dimensions: Dimensions) -> Dot:

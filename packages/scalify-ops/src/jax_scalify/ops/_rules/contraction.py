@@ -31,7 +31,7 @@ from jax_scalify.internal import (
 from jax_scalify.typing import AnyArray, Operand
 
 from .._products.bfloat16 import bfloat16_product, fp8_dot, two_term_dot, weights_dot
-from .._products.few_vectors import few_vectors_dot, streamed_side
+from .._products.few_vectors import few_vectors_dot, streamed_side, unless_in_stack
 from .._products.float32 import narrow_dot
 from .._products.geometry import Dot, Product, product_of
 from .._products.stored import decoded_after, in_order, stored_dot, unless_read_once
@@ -65,6 +65,7 @@ def _contract(op: Op, *_: object) -> Operand:
     scales = [internal.scales.factor_scale(op, x) for x in pair]
     expected = op.scale(lambda a, b: a * b * internal.scales.root(_terms(product)), *scales)
     values, is_16_bits = _product(op, product)
+    values = _from_stack(op, product, values)
     y = op.result(values, expected=expected, blocks=result_blocks(op, product))
     if _asks_for_precision(op):
         return exact(y)
@@ -111,6 +112,20 @@ def _product(op: Op, product: Product) -> tuple[jax.Array, bool]:
     if dominant_sides and op.name == "dot_general":
         return _with_few_vectors(op, product, (a, b), dominant_sides[0]), False
     return _in_16_bits(op, product, a, b), True
+
+
+def _from_stack(op: Op, product: Product, y: jax.Array) -> jax.Array:
+    """The product `y`, which a CPU may compute again from weights of 8 or 16 bits in a stack."""
+    if not isinstance(product, Dot) or product.batch[0] or len(product.summed[0]) != 1:
+        return y
+    for side, weights in enumerate(op.operands):
+        if isinstance(weights, Value) and weights.packed is not None:
+            is_by_rows = can_factor(weights, product.kept(side))
+            layer = weights.facts.get(internal.Layer)
+            if layer and is_by_rows and jax.dtypes.itemsize_bits(weights.held.dtype) > 4:
+                x = jnp.asarray(wide(op.operands[1 - side]), FLOAT32)
+                return unless_in_stack(y, weights.packed, x, product.summed[side][0], layer)
+    return y
 
 
 def _terms(product: Product) -> int:
