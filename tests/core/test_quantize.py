@@ -137,3 +137,14 @@ def test_a_selector_that_cannot_work_is_named():
         jsa.quantize(tree, jnp.float16, exclude="layers@-1")
     with pytest.raises(TypeError, match="exclude takes paths"):
         jsa.quantize(tree, jnp.float16, exclude=3)
+
+
+def test_an_object_without_arrays_is_refused_and_an_empty_or_integer_tree_is_not():
+    class Model:
+        w = jnp.ones(4)
+
+    for tree in (Model(), {"model": Model()}, [1.0, 2.0]):
+        with pytest.raises(TypeError, match=r"found no array.*pytree"):
+            jsa.quantize(tree, jnp.float16)
+    for tree in ((), None, {"count": np.zeros((), np.int32), "step": 0}):
+        assert jsa.quantize(tree, jnp.float16) == tree

@@ -163,6 +163,7 @@ def quantize(
       A pytree of the same structure, with ScaledArrays in place of the chosen arrays.
 
     Raises:
+      TypeError: if `tree` has leaves and none is an array, as with an object that is no pytree.
       ValueError: if the format is unknown, or if `block_shape` does not fit an array.
 
     Examples:
@@ -174,6 +175,7 @@ def quantize(
     blocks = _blocks.checked(block_shape)
     store = _storer(dtype, key)
     leaves = jax.tree.leaves(tree, is_leaf=is_scaled)
+    _check_has_arrays(leaves)
     keys = owners(tree)
 
     def leaf(index: int, x: Leaf) -> Leaf:
@@ -208,6 +210,18 @@ def quantize(
             _warn_if_wiped_out(leaves[index], y)
     new_leaves = [results.get(owner, x) for owner, x in zip(keys, leaves, strict=True)]
     return with_leaves_tied(tree, new_leaves)
+
+
+def _check_has_arrays(leaves: list[Leaf]) -> None:
+    """Refuse what would come back unchanged by mistake. An empty tree, like SGD's state, passes."""
+    if not leaves or any(is_array(x) or is_scaled(x) for x in leaves):
+        return
+    found = ", ".join(sorted({type(x).__name__ for x in leaves}))
+    raise TypeError(
+        f"quantize found no array, only leaves of type {found}. Give it JAX or NumPy arrays, or a "
+        "pytree of them such as the model's parameters. To give an object of your own, register "
+        "its class as a pytree, as with jax.tree_util.register_dataclass."
+    )
 
 
 def _values_to_store(x: AnyArray) -> jax.Array:
