@@ -1,8 +1,10 @@
 """`compress`, from its arguments to its result."""
 
+import math
 import numbers
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -11,9 +13,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_scalify.fp8._compress.grids import Grid, format_name, plain_layout
+from jax_scalify.fp8._compress.liveness import live_rows
 from jax_scalify.fp8._compress.model import Model
 from jax_scalify.fp8._compress.passes import Passes
-from jax_scalify.fp8._compress.survey import Plan, siblings, survey
+from jax_scalify.fp8._compress.survey import NAMES_IN_A_MESSAGE, Plan, siblings, survey
 from jax_scalify.fp8._compress.weight import Weight
 from jax_scalify.fp8._matmul.operand_format import ROW, WHOLE
 from jax_scalify.fp8._operation import Selector, checked_selectors
@@ -39,11 +42,12 @@ def compress(
     original_batches: Iterable[PyTree] | None = None,
     progress: bool = True,
 ) -> PyTree:
-    """Store the weights of a model's matmuls in a narrow format, with the least error on some data.
+    """Store a model's weights in a narrow format, with the least error on some data.
 
-    It finds those weights in the traced `forward(params, batch)`, and lays their blocks along the
-    axis that is summed. Layer by layer, it searches for scales and rounds with GPTQ's error
-    feedback. Embeddings, a tied head, norms, biases and routers are returned as they are.
+    It finds the weights of matmuls and convolutions in the traced `forward(params, batch)`, and
+    lays their blocks along the axis that is summed. Layer by layer, it searches for scales and
+    rounds with GPTQ's error feedback. Rows that do not reach the result, such as masked padding,
+    do not count. Embeddings, a tied head, norms, biases and routers are returned as they are.
 
     Args:
         forward: Any function that JAX can trace.
@@ -61,7 +65,7 @@ def compress(
         original_batches: For a model that is compressed a part at a time, so that `batches` come
             from parts that are compressed already: what the original parts give in their place.
             This part then makes up for some of their error.
-        progress: Whether to report progress on stderr.
+        progress: Whether to report on stderr the progress, and what was left alone and why.
 
     Returns:
         A pytree with the structure of `params`, in which the compressed weights are ScaledArrays.
@@ -88,11 +92,12 @@ def compress(
     batches = list(checked_batches("compress", forward, params, batches))
     originals = _checked_originals(batches, original_batches)
     model = Model(forward, params)
-    plans = survey(model, batches, included, excluded)
+    plans, left_alone = survey(model, batches, included, excluded)
+    live = live_rows(model, originals, plans)
     weights = _weights(model, plans, name, tile, float(damping))
 
     shown = _Progress(model, sum(model.leaves[leaf].size for leaf in plans), progress)
-    passes = Passes(model, batches, originals, weights, shown.add)
+    passes = Passes(model, batches, originals, live, weights, shown.add)
     shared = {leaf for leaf, plan in plans.items() if plan.is_shared}
     used_once = plans.keys() - shared
     try:
@@ -109,7 +114,23 @@ def compress(
     shown.say(
         f"compress: 100%, {len(plans)} arrays in {name}, from {before:.3g} MB to {after:.3g} MB\n"
     )
+    shown.say(_left_alone(model, left_alone))
     return model.with_leaves(results)
+
+
+def _left_alone(model: Model, reasons: dict[int, str]) -> str:
+    """A line for each reason, with the size and the names of its arrays."""
+    leaves_by_reason = defaultdict(list)
+    for leaf, reason in reasons.items():
+        leaves_by_reason[reason].append(leaf)
+    lines = []
+    for reason, leaves in leaves_by_reason.items():
+        names = ", ".join(model.name(leaf) for leaf in leaves[:NAMES_IN_A_MESSAGE])
+        if len(leaves) > NAMES_IN_A_MESSAGE:
+            names += f" and {len(leaves) - NAMES_IN_A_MESSAGE} more"
+        size = sum(model.leaves[leaf].nbytes for leaf in leaves) / 1e6
+        lines.append(f"compress: left alone, {size:.3g} MB ({reason}): {names}\n")
+    return "".join(lines)
 
 
 def _checked_originals(batches: list[PyTree], given: Iterable[PyTree] | None) -> list[PyTree]:
@@ -164,7 +185,8 @@ def _checked_block(block: object) -> Tile | None:
 def _block_shape(tile: Tile | None, plan: Plan, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """The blocks of a parameter, which run along its longest summed axis.
 
-    Each layer of a stack and each expert has its own.
+    Each layer of a stack and each expert has its own. The block of a kernel with few input
+    channels also takes in whole spatial axes, as far as they fit.
     """
     is_one_matrix = len(plan.summed + plan.free) == len(shape)
     if tile is None or (tile == WHOLE and is_one_matrix):
@@ -174,6 +196,11 @@ def _block_shape(tile: Tile | None, plan: Plan, shape: tuple[int, ...]) -> tuple
         by_length = sorted(axes, key=lambda axis: shape[axis])
         for axis in by_length if length < 0 else by_length[-1:]:
             blocks[axis] = length
+    if plan.is_kernel:
+        by_length = sorted(plan.summed, key=lambda axis: shape[axis])
+        for count in range(2, len(by_length) + 1):
+            if math.prod(shape[axis] for axis in by_length[-count:]) <= tile[1]:
+                blocks[by_length[-count]] = -1
     return tuple(blocks)
 
 

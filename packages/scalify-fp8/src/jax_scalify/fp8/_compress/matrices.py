@@ -1,18 +1,16 @@
 """The matrices in a product's weight, and the rows of the activation that meet each."""
 
+import abc
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scalify.fp8._compress.run import Use
 from jax_scalify.fp8._compress.views import View, compact
-from jax_scalify.ops.internal import Product, Ragged, product_of
 
 _FEWEST_ROWS = 16
 
@@ -47,56 +45,52 @@ class Matrix:
         """Equal for the same matrix in any two uses."""
         return self.leaf, self.first[0].tobytes(), self.first[1].tobytes()
 
-    def positions(self) -> np.ndarray:
+    def positions(self, dtype: np.dtype) -> np.ndarray:
         """Where each entry lies in the flattened parameter."""
-        total = sum(compact(term) for term in self.terms)
+        total = sum(compact(term).astype(dtype) for term in self.terms)
         whole = np.broadcast_to(total, self.terms[0].shape).reshape(self.shape)
         if (len(self.rows), len(self.columns)) == self.shape:
             return whole
         return whole[np.ix_(self.rows, self.columns)]
 
 
-class Operands:
+class Operands(abc.ABC):
     """The operands of one use, as batches of matrices.
 
     The weight is seen as `(matrices, summed, free)`, and the activation as
-    `(matrices, rows, summed)`. Axes have labels, as in an einsum.
+    `(matrices, rows, summed)`.
+
+    Args:
+        view: The weight, with its axes in that order.
+        matrix_rank: How many of them count matrices.
+        summed_rank: How many are summed.
 
     Attributes:
         is_routed: Whether the weight holds experts, which a small change in the input can send
             other rows.
     """
 
-    def __init__(self, use: Use) -> None:
-        self._use = use
-        self._product = product_of(use.eqn)
-        labels = _labels(self._product)
-        own = labels[use.side]
-        self._input_labels = labels[1 - use.side]
+    is_routed = False
 
-        axes = range(len(own))
-        apart = [axis for axis in axes if self._counts_matrices(axis, own[axis])]
-        summed = [axis for axis in axes if axis not in apart and own[axis] in self._input_labels]
-        free = [axis for axis in axes if axis not in apart + summed]
-        self._view = use.weight.moved(lambda x: x.transpose(apart + summed + free))
-        self._matrix_labels = [own[axis] for axis in apart]
-        self._summed_labels = [own[axis] for axis in summed]
-        self._matrix_counts = self._view.owner.shape[: len(apart)]
+    def __init__(self, view: View, matrix_rank: int, summed_rank: int) -> None:
+        self._view = view
+        self._matrix_counts = view.owner.shape[:matrix_rank]
+        self._summed_rank = summed_rank
 
-        is_picked = any(compact(use.weight.picks).shape[axis] > 1 for axis in apart)
-        _, firsts = self._distinct_matrices()
-        self.is_routed = isinstance(self._product, Ragged) or is_picked or len(firsts) > 1
+    @abc.abstractmethod
+    def reading(self, matrix: Matrix) -> Hashable:
+        """Equal for two matrices that meet the same rows if they are given the same activation."""
 
-    def _counts_matrices(self, axis: int, label: int) -> bool:
-        """Whether an axis of the weight leads from one matrix to the next, or repeats one."""
-        view, product = self._use.weight, self._product
-        if view.owner.shape[axis] > 1 and compact(view.picks).shape[axis] > 1:
-            return True  # a gather made it
-        if all(compact(x).shape[axis] < x.shape[axis] for x in (view.owner, *view.terms)):
-            return True  # a broadcast made it
-        if label in self._input_labels:
-            return axis not in product.summed[self._use.side]  # a batch axis
-        return isinstance(product, Ragged) and label not in product.labels[2]  # the experts
+    @abc.abstractmethod
+    def rows_of(self, marked: np.ndarray) -> np.ndarray:
+        """Which rows of the product's result hold one of its `marked` entries."""
+
+    @abc.abstractmethod
+    def inputs(self, x: jax.Array, matrix: Matrix, live: np.ndarray | None) -> jax.Array:
+        """The rows of the activation `x` that meet `matrix`, which rows of zeros may follow.
+
+        `live` is a result of `rows_of`, and leaves out the rows that it does not mark.
+        """
 
     def _distinct_matrices(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of each matrix among the distinct ones, and where each of those is first."""
@@ -112,8 +106,8 @@ class Operands:
     def matrices(self) -> Iterator[Matrix]:
         """The distinct matrices in the weight."""
         lengths = self._view.owner.shape[len(self._matrix_counts) :]
-        summed_shape = lengths[: len(self._summed_labels)]
-        free_shape = lengths[len(self._summed_labels) :]
+        summed_shape = lengths[: self._summed_rank]
+        free_shape = lengths[self._summed_rank :]
         shape = math.prod(summed_shape), math.prod(free_shape)
         numbers, firsts = self._distinct_matrices()
         for number, first in enumerate(firsts):
@@ -125,50 +119,22 @@ class Operands:
                 first_lines = first_column, first_row
                 yield Matrix(leaf, view.terms, shape, rows, columns, first_lines, members)
 
-    def reading(self, matrix: Matrix) -> Hashable:
-        """Equal for two matrices that meet the same rows if they are given the same activation."""
-        if self._matrix_labels:
-            return object()
-        return tuple(self._input_axes(self._summed_labels)), matrix.rows.tobytes()
 
-    def inputs(self, x: jax.Array, matrix: Matrix) -> tuple[jax.Array, int]:
-        """The rows of the activation `x` that meet `matrix`, and their number.
+def chosen(meets: np.ndarray, matrix: Matrix) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The rows and the columns of an activation that `matrix` reads, with None for all."""
+    rows = None if meets.all() else _padded_indices(meets)
+    columns = None if len(matrix.rows) == matrix.shape[0] else matrix.rows
+    return rows, columns
 
-        Rows of zeros may follow them.
-        """
-        shared = self._input_axes(self._matrix_labels)
-        summed = self._input_axes(self._summed_labels)
-        order = (*shared, *(axis for axis in range(x.ndim) if axis not in shared + summed), *summed)
-        width = matrix.shape[0]
 
-        # Matrices that differ along an axis which the activation lacks share their rows.
-        counts = self._matrix_counts
-        is_member = np.isin(np.arange(math.prod(counts)), matrix.members).reshape(counts)
-        in_input = [label in self._input_labels for label in self._matrix_labels]
-        present = tuple(axis for axis, is_there in enumerate(in_input) if is_there)
-        lacking = tuple(axis for axis, is_there in enumerate(in_input) if not is_there)
-        rows_per_matrix = x.size // (math.prod(x.shape[axis] for axis in shared) * width)
-        meets = np.repeat(is_member.any(lacking).ravel(), rows_per_matrix)
-        if isinstance(self._product, Ragged) and self._product.has_padding:
-            owners = self._experts_of_rows(self._product, x.shape, order)
-            meets &= np.isin(owners, np.flatnonzero(is_member.any(present)))
-
-        rows = None if meets.all() else _padded_indices(meets)
-        columns = None if len(matrix.rows) == width else matrix.rows
-        return _rows(x, order, width, rows, columns), int(meets.sum())
-
-    def _input_axes(self, labels: list[int]) -> list[int]:
-        """The axes of the activation with these labels, as far as it has them."""
-        return [self._input_labels.index(label) for label in labels if label in self._input_labels]
-
-    def _experts_of_rows(
-        self, product: Ragged, shape: tuple[int, ...], order: tuple[int, ...]
-    ) -> np.ndarray:
-        """The expert that each row of the activation goes to, with its axes in that `order`."""
-        owners = np.asarray(product.experts(0, jnp.asarray(self._use.operands[2])))
-        owners = np.broadcast_to(owners, shape).transpose(order)
-        first_of_row = itemgetter((..., *[0] * len(self._summed_labels)))
-        return first_of_row(owners).ravel()
+def taken(x: jax.Array, rows: jax.Array | None, columns: jax.Array | None) -> jax.Array:
+    """The part of `x` that was `chosen`, in float32."""
+    x = x.astype(jnp.float32)
+    if rows is not None:
+        x = jnp.take(x, rows, 0, fill_value=0)
+    if columns is not None:
+        x = x[:, columns]
+    return x
 
 
 def _padded_indices(mask: np.ndarray) -> np.ndarray:
@@ -179,32 +145,6 @@ def _padded_indices(mask: np.ndarray) -> np.ndarray:
     indices = np.flatnonzero(mask)
     length = 1 << (max(len(indices), _FEWEST_ROWS) - 1).bit_length()
     return np.pad(indices, (0, length - len(indices)), constant_values=len(mask))
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _rows(
-    x: jax.Array,
-    order: tuple[int, ...],
-    width: int,
-    rows: jax.Array | None,
-    columns: jax.Array | None,
-) -> jax.Array:
-    x = x.transpose(order).reshape(-1, width).astype(jnp.float32)
-    if rows is not None:
-        x = jnp.take(x, rows, 0, fill_value=0)
-    if columns is not None:
-        x = x[:, columns]
-    return x
-
-
-def _labels(product: Product) -> list[tuple[int, ...]]:
-    """The axes of both operands, named as in an einsum."""
-    if isinstance(product, Ragged):
-        return list(product.labels[:2])
-    lhs_rank, rhs_rank = (len(shape) for shape in product.shapes)
-    shared = dict(zip(product.paired(1), product.paired(0), strict=True))
-    rhs_labels = tuple(shared.get(axis, lhs_rank + axis) for axis in range(rhs_rank))
-    return [tuple(range(lhs_rank)), rhs_labels]
 
 
 def _parameters_in(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scalify import ScaledArray, internal
-from jax_scalify.fp8._compress.run import MATMULS, Run, Steps
+from jax_scalify.fp8._compress.run import Run, Steps
 from jax_scalify.fp8._compress.views import Unknown, View
 from jax_scalify.fp8._program.batches import is_array
 from jax_scalify.fp8._program.roles import Roles
@@ -20,7 +20,7 @@ from jax_scalify.typing import Function, Leaf, Operand, PyTree, TreeDef
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """The call for one shape of batch. `sides` says which operand of each matmul is its weight."""
+    """The call for one shape of batch. `sides` says which operand of each product is its weight."""
 
     program: Program
     roles: Roles
@@ -103,8 +103,7 @@ class Model:
         paths = [places[0] for places in self.paths]
         program = Program(internal.trace(call, arguments), arguments, paths, {})
         roles = Roles(program)
-        matmuls = [node for node in program.nodes if node.op in MATMULS]
-        sides = {node.place.address: roles.likelier_side(node) for node in matmuls}
+        sides = {node.place.address: roles.likelier_side(node) for node in roles.products}
         return Trace(program, roles, sides)
 
     def steps(self, run: Run, batch: PyTree, followed: Collection[int]) -> Steps:

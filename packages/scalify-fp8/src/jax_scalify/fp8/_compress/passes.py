@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scalify.fp8._compress.matrices import Matrix, Operands
+from jax_scalify.fp8._compress.liveness import LiveRows
+from jax_scalify.fp8._compress.matrices import Matrix
 from jax_scalify.fp8._compress.model import Model
 from jax_scalify.fp8._compress.run import Run, Use
 from jax_scalify.fp8._compress.statistics import Statistics
-from jax_scalify.fp8._compress.survey import is_weighted
+from jax_scalify.fp8._compress.survey import is_weighted, operands_of
 from jax_scalify.fp8._compress.views import Leaves
 from jax_scalify.fp8._compress.weight import Weight
 from jax_scalify.typing import PyTree
@@ -27,10 +28,12 @@ class _Stream:
         leaves: The values of the model's parameters.
         followed: The parameters whose values may change during a pause.
         wanted: Those among them at whose products the batch pauses.
+        live: The rows of this batch that count.
 
     Attributes:
         at: The parameters that the present product reads, or None at the end of the model.
         matrices: The wanted matrices in that product, by their keys.
+        live: The rows that count in that product, or None if all do.
     """
 
     def __init__(
@@ -40,7 +43,9 @@ class _Stream:
         leaves: Leaves,
         followed: Collection[int],
         wanted: set[int],
+        live: LiveRows,
     ) -> None:
+        self._live = live
         self._run = Run(leaves, model.trace(batch).sides)
         uses = model.steps(self._run, batch, followed)
         self._uses: Iterator[Use] = (
@@ -57,13 +62,19 @@ class _Stream:
         if use is None:
             return
         self.at = use.weight.leaves
-        self.operands = Operands(use)
+        self.live = self._live.get(use.key)
+        self.operands = operands_of(use)
         self.matrices = {x.key: x for x in self.operands.matrices() if x.leaf in self._wanted}
         self.activation = jnp.asarray(self._run.value(use.operands[1 - use.side]))
 
-    def inputs(self, key: Hashable) -> tuple[jax.Array, int]:
-        """The rows that meet one of the `matrices`, and their number."""
-        return self.operands.inputs(self.activation, self.matrices[key])
+    def inputs(self, key: Hashable) -> jax.Array:
+        """The rows that count and meet one of the `matrices`."""
+        return self.operands.inputs(self.activation, self.matrices[key], self.live)
+
+    def reading(self, key: Hashable) -> Hashable:
+        """Equal for two matrices whose `inputs` are the same part of an activation."""
+        live = None if self.live is None else self.live.tobytes()
+        return self.operands.reading(self.matrices[key]), live
 
 
 class _Pair(NamedTuple):
@@ -71,6 +82,17 @@ class _Pair(NamedTuple):
 
     rounded: _Stream
     original: _Stream
+
+    def inputs(self, key: Hashable) -> tuple[jax.Array, jax.Array | None]:
+        """The rows that meet a matrix, and the same rows in the original if those are known."""
+        if key not in self.original.matrices:
+            return self.rounded.inputs(key), None
+        if not self.rounded.operands.is_routed:
+            return self.rounded.inputs(key), self.original.inputs(key)
+        if self.rounded.live is not None:
+            # Which rows count is known only as the original model routes them.
+            return self.original.inputs(key), None
+        return self.rounded.inputs(key), None
 
 
 class _Gathered(NamedTuple):
@@ -89,8 +111,8 @@ class _Gathered(NamedTuple):
 class Passes:
     """Rounds the `weights` of some leaves.
 
-    The original model gets the `originals` in place of the `batches`. `report(leaf, entries)` is
-    told of each matrix.
+    The original model gets the `originals` in place of the `batches`. `live` has the rows of each
+    that count. `report(leaf, entries)` is told of each matrix.
     """
 
     def __init__(
@@ -98,12 +120,14 @@ class Passes:
         model: Model,
         batches: Sequence[PyTree],
         originals: Sequence[PyTree],
+        live: Sequence[LiveRows],
         weights: Mapping[int, Weight],
         report: Callable[[int, int], None],
     ) -> None:
         self._model = model
         self._batches = batches
         self._originals = originals
+        self._live = live
         self._weights = weights
         self._report = report
         self._original: list[np.ndarray | jax.Array] = list(model.leaves)
@@ -117,14 +141,14 @@ class Passes:
         """Round weights with several uses, on the inputs of all those in the original model."""
         matrices: dict[Hashable, Matrix] = {}
         statistics: dict[Hashable, Statistics] = {}
-        for batch in self._batches:
-            stream = _Stream(self._model, batch, self._original, leaves, leaves)
+        for batch, live in zip(self._batches, self._live, strict=True):
+            stream = _Stream(self._model, batch, self._original, leaves, leaves, live)
             while stream.at is not None:
                 for key, matrix in stream.matrices.items():
                     if key not in matrices:
                         matrices[key] = matrix
                         statistics[key] = Statistics(len(matrix.rows))
-                    statistics[key].add(*stream.inputs(key))
+                    statistics[key].add(stream.inputs(key))
                 stream.advance()
         for key in list(matrices):
             self._round(matrices.pop(key), statistics.pop(key))
@@ -132,9 +156,9 @@ class Passes:
     def in_order(self, leaves: set[int]) -> None:
         """Round each matrix towards the original model's result, on what the rounded ones give."""
         pairs = []
-        for batch, given in zip(self._batches, self._originals, strict=True):
-            rounded = _Stream(self._model, batch, self._rounded, self._weights, leaves)
-            original = _Stream(self._model, given, self._original, self._weights, leaves)
+        for batch, given, live in zip(self._batches, self._originals, self._live, strict=True):
+            rounded = _Stream(self._model, batch, self._rounded, self._weights, leaves, live)
+            original = _Stream(self._model, given, self._original, self._weights, leaves, live)
             pairs.append(_Pair(rounded, original))
         while True:
             pairs = [pair for pair in pairs if pair.rounded.at is not None]
@@ -164,18 +188,15 @@ class Passes:
         """
         streams = [pair.rounded for pair in pairs]
         activations = [stream.activation for stream in streams]
-        readings = [stream.operands.reading(stream.matrices[key]) for stream in streams]
+        readings = [stream.reading(key) for stream in streams]
         if self._last is not None and self._last.comes_from(activations, readings):
             return self._last.statistics
         self._last = None  # frees them before the next are gathered
         statistics = Statistics(len(matrix.rows))
-        for rounded, original in pairs:
-            rows, count = rounded.inputs(key)
-            original_rows = None
-            if not rounded.operands.is_routed and key in original.matrices:
-                original_rows, _ = original.inputs(key)
-            statistics.add(rows, count, original_rows)
-        self._last = _Gathered(statistics, [weakref.ref(x) for x in activations], readings)
+        for pair in pairs:
+            statistics.add(*pair.inputs(key))
+        if statistics.is_reusable:
+            self._last = _Gathered(statistics, [weakref.ref(x) for x in activations], readings)
         return statistics
 
     def _round(self, matrix: Matrix, statistics: Statistics) -> None:

@@ -4,21 +4,23 @@ This is the one evaluation besides core's `walk`, which cannot pause. Calls and 
 only where a parameter enters them. Without data, the same run surveys the program.
 """
 
-from collections.abc import Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_scalify import internal
 from jax_scalify.fp8._compress.views import Leaves, Unknown, View, follow
-from jax_scalify.internal import compat, dataflow
+from jax_scalify.internal import compat, dataflow, kinds
 from jax_scalify.ops.internal import Address
 from jax_scalify.typing import AnyJaxpr, Atom, Operand
 
-MATMULS = "dot_general", "ragged_dot_general"
+CONVOLUTION = "conv_general_dilated"
 _CALLS = dataflow.CALLS - {"call_hi_primitive", "scalify_by_platform"}
 
 
@@ -31,6 +33,7 @@ class Use(NamedTuple):
         side: The side of the operand that is the view of a weight.
         operands: All its operands.
         uncertain: Whether the data decides how often it runs, if at all.
+        key: Equal for this use in any two runs of one batch, and different in each pass of a loop.
     """
 
     eqn: JaxprEqn
@@ -38,6 +41,7 @@ class Use(NamedTuple):
     side: int
     operands: Sequence[Operand]
     uncertain: bool
+    key: Hashable
 
     @property
     def weight(self) -> View:
@@ -70,13 +74,18 @@ class Run:
     Attributes:
         leaves: The parameters' values, which may change during a pause. With None, the run computes
             only what is constant.
-        sides: For the address of each matmul, which operand is its weight if both could be.
+        sides: For the address of each product, which operand is its weight if both could be.
         findings: What the run has learnt so far.
+        knows_tokens: Whether the batch may hold tokens that are no arrays, and so are constants.
+        observe: It is given each use and its result, and returns what the run goes on with.
     """
 
     leaves: Leaves | None
     sides: dict[Address, int]
     findings: Findings = field(default_factory=Findings)
+    knows_tokens: bool = False
+    observe: Callable[[Use, jax.Array], jax.Array] | None = None
+    _turns: Counter[Hashable] = field(default_factory=Counter)
 
     def steps(
         self,
@@ -117,10 +126,12 @@ class Run:
 
     def _apply(self, eqn: JaxprEqn, operands: list[Operand], at: Address, uncertain: bool) -> Steps:
         name = eqn.primitive.name
-        if name in MATMULS:
+        if name in kinds.PRODUCTS:
             weight = operands[self.sides.get(at, 1)]
             if isinstance(weight, Unknown) and weight.leaves:
                 self.findings.hidden |= weight.leaves
+        if name == "stop_gradient" and self.observe is not None:
+            return operands
         if not any(isinstance(x, View) for x in operands):
             return self._compute(eqn, operands)
         if name in _CALLS:
@@ -134,6 +145,8 @@ class Run:
             return (yield from self._while(eqn, operands, at, uncertain))
         followed = follow(eqn, operands)
         if followed is not None:
+            if self.knows_tokens and _picks_one_row(eqn):
+                self.findings.looked_up |= followed[0].leaves
             return followed
         return (yield from self._read_views(eqn, operands, at, uncertain))
 
@@ -144,23 +157,32 @@ class Run:
         name = eqn.primitive.name
         views = [x for x in operands if isinstance(x, View)]
         sides = [side for side, x in enumerate(operands[:2]) if isinstance(x, View)]
-        if name in MATMULS and sides:
+        if name == CONVOLUTION and 0 in sides:
+            sides.remove(0)  # an image is no weight
+        use = None
+        if name in kinds.PRODUCTS and sides:
             side = sides[0] if len(sides) == 1 else self.sides.get(at, 1)
             views = [x for x in views if x is not operands[side]]
-            yield Use(eqn, at, side, operands, uncertain)
-        elif internal.reaches(eqn, MATMULS):
+            place = at, operands[side].leaves
+            self._turns[place] += 1
+            use = Use(eqn, at, side, operands, uncertain, (place, self._turns[place]))
+            yield use
+        elif name != CONVOLUTION and internal.reaches(eqn, kinds.PRODUCTS):
             self.findings.hidden.update(*(x.leaves for x in views))
-        is_lookup = name == "gather" and isinstance(operands[1], Unknown)
+        is_lookup = name == "gather" and (self.knows_tokens or isinstance(operands[1], Unknown))
         for view in views:
             self.findings.read_otherwise |= view.leaves
             if is_lookup or view.source is not None:
                 self.findings.looked_up |= view.leaves
-        return self._compute(eqn, operands)
+        results = self._compute(eqn, operands)
+        if use is not None and self.observe is not None:
+            return [self.observe(use, results[0])]
+        return results
 
     def _compute(self, eqn: JaxprEqn, operands: Sequence[Operand]) -> list[Operand]:
         operands = [self.value(x) for x in operands]
         if self.leaves is None and (eqn.effects or _has_unknown(operands)):
-            multiplies = internal.reaches(eqn, internal.kinds.PRODUCTS)
+            multiplies = internal.reaches(eqn, kinds.PRODUCTS)
             return [_unknown(operands, multiplies)] * len(eqn.outvars)
         with eqn.ctx.manager:
             return internal.rebind(eqn, operands)
@@ -210,6 +232,14 @@ class Run:
         before = [x if isinstance(x, View) else Unknown(None) for x in carry]
         after = yield from run("body_jaxpr", [*body_consts, *before], uncertain=True)
         return [x if x is y else Unknown(None) for x, y in zip(before, after, strict=True)]
+
+
+def _picks_one_row(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is `table[5]`, for a table of two axes."""
+    if eqn.primitive.name not in ("slice", "dynamic_slice"):
+        return False
+    table, row = compat.avals([eqn.invars[0], eqn.outvars[0]])
+    return table.ndim == 2 and 1 in row.shape and 1 not in table.shape
 
 
 def _slice(x: Operand, number: int) -> Operand:

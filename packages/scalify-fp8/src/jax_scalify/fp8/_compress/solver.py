@@ -28,33 +28,55 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Factor(NamedTuple):
-    """`upper` is R, and `drift` is inv(R) Y'(X - Y), both in the order of rounding."""
+    """`lower` is R', and `start` is inv(R) Y'(X - Y) W, both in the order of rounding."""
 
-    upper: jax.Array
-    drift: jax.Array | None
+    lower: jax.Array
+    start: jax.Array | None
+
+
+# The steps to a factor are compiled apart, so that each square array is freed before the next is
+# made. In all of them, `order` lists the rows, and has -1 for a row of padding.
 
 
 @jax.jit
-def factor(
-    hessian: jax.Array, cross: jax.Array | None, order: jax.Array, added: jax.Array
-) -> Factor:
-    """Factor `hessian`, with `added` on its diagonal.
+def pull(cross: jax.Array, trust: jax.Array, w: jax.Array, order: jax.Array) -> jax.Array:
+    """Y'(X - Y) W, where `trust` multiplies the rows and columns of `cross` off its diagonal."""
+    trust = trust[:, None]
+    own = jnp.diagonal(cross)[:, None] * (1 - jnp.square(trust))
+    pulled = trust * _matmul(cross, trust * w) + own * w
+    return jnp.where(order[:, None] >= 0, pulled[order], 0)
 
-    `order` lists its rows, and has -1 for a row of padding.
+
+@jax.jit
+def correlations(hessian: jax.Array, factors: jax.Array, order: jax.Array) -> jax.Array:
+    """`hessian` in reverse `order`, with `factors` on its rows and columns, and a unit diagonal.
+
+    With that diagonal, the damping alone bounds the condition number, whatever outliers the inputs
+    have.
     """
-    real = order >= 0
+    order = order[::-1]
+    factors = jnp.where(order >= 0, factors[order], 0)
+    scaled = hessian[order][:, order] * factors[:, None] * factors
+    return jnp.where(jnp.eye(len(order), dtype=bool), 1, scaled)
 
-    def arranged(x: jax.Array) -> jax.Array:
-        return jnp.where(real[:, None] & real, x[order][:, order], 0)
 
-    # With a unit diagonal, the damping alone bounds the condition number, whatever outliers the
-    # inputs have.
-    norms = jnp.sqrt(jnp.where(real, (jnp.diagonal(hessian) + added)[order], 1))
-    unit = jnp.where(jnp.eye(len(order), dtype=bool), 1, arranged(hessian) / norms[:, None] / norms)
-    upper = jnp.linalg.cholesky(unit[::-1, ::-1])[::-1, ::-1] * norms[:, None]
-    if cross is None:
-        return Factor(upper, None)
-    return Factor(upper, solve_triangular(upper, arranged(cross)))
+@partial(jax.jit, donate_argnums=0)
+def cholesky(unit: jax.Array, norms: jax.Array, order: jax.Array) -> jax.Array:
+    """R', from the result of `correlations` and the roots of the diagonal that H is to have."""
+    reversed_factor = lax.linalg.cholesky(unit.T, symmetrize_input=False)
+    return reversed_factor.T[::-1, ::-1] * jnp.where(order >= 0, norms[order], 1)
+
+
+@jax.jit
+def _start(lower: jax.Array, pulled: jax.Array) -> jax.Array:
+    return solve_triangular(lower.T, pulled)
+
+
+def factor(lower: jax.Array, pulled: jax.Array | None) -> Factor:
+    """The factor, from the results of `cholesky` and `pull`."""
+    if pulled is None:
+        return Factor(lower, None)
+    return Factor(lower, _start(lower, pulled))
 
 
 @partial(jax.jit, static_argnames=("grid", "group"))
@@ -72,15 +94,13 @@ def solve(
     Without `scales`, one for each entry, each group is rounded under every candidate, and keeps the
     one of least loss.
     """
-    upper = factored.upper
-    if factored.drift is None:
+    start = factored.start
+    if start is None:
         start = jnp.zeros_like(w)
-    else:
-        start = _matmul(factored.drift, w)
 
     def step(errors: jax.Array, first: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         rows = partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=group)
-        columns = rows(upper.T)
+        columns = rows(factored.lower)
         own = rows(columns, axis=1)
         # The best values for this group, given how the earlier ones were rounded.
         target = rows(w) + solve_triangular(own, rows(start) + _matmul(columns, errors), lower=True)

@@ -5,22 +5,26 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_scalify import internal
 from jax_scalify.fp8._autocast.choice import by_layer, describe
+from jax_scalify.fp8._compress.convolutions import ConvolutionOperands
+from jax_scalify.fp8._compress.matmuls import MatmulOperands
 from jax_scalify.fp8._compress.matrices import Matrix, Operands
 from jax_scalify.fp8._compress.model import Model, Trace
-from jax_scalify.fp8._compress.run import MATMULS, Findings, Run, Use
+from jax_scalify.fp8._compress.run import CONVOLUTION, Findings, Run, Use
 from jax_scalify.fp8._operation import Operation, Selector, chooses_layers, matches
+from jax_scalify.fp8._program.batches import is_array
 from jax_scalify.fp8._program.layers import find_layers
 from jax_scalify.fp8._program.roles import Roles
 from jax_scalify.ops.internal import Node, Ragged, product_of, views
 from jax_scalify.typing import PyTree
 
 _EMBEDDING = "an embedding"
-_NAMES_IN_A_MESSAGE = 8
+NAMES_IN_A_MESSAGE = 8
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Plan:
         is_shared: Whether a matrix meets inputs at more than one point of a run, or at points that
             the data decides.
         has_other_readers: Whether it is also looked up, or summed along other axes.
+        is_kernel: Whether its first product is a convolution.
     """
 
     summed: tuple[int, ...]
@@ -46,6 +51,7 @@ class Plan:
     spared: str | None = None
     is_shared: bool = False
     has_other_readers: bool = False
+    is_kernel: bool = False
 
 
 def survey(
@@ -53,8 +59,8 @@ def survey(
     batches: Sequence[PyTree],
     include: Sequence[Selector] | None,
     exclude: Sequence[Selector],
-) -> dict[int, Plan]:
-    """The plan of each leaf that is to be compressed."""
+) -> tuple[dict[int, Plan], dict[int, str]]:
+    """The plan of each leaf that is to be compressed, and why each other float array is not."""
     plans: dict[int, Plan] = {}
     findings = Findings()
     floats = [
@@ -64,7 +70,9 @@ def survey(
     ]
     batch_by_trace = {model.trace(batch): batch for batch in batches}
     for trace, batch in batch_by_trace.items():
-        run = Run(None, trace.sides, findings)
+        constants = [x for x in jax.tree.leaves(batch) if not is_array(x)]
+        knows_tokens = not all(isinstance(x, bool | float) for x in constants)
+        run = Run(None, trace.sides, findings, knows_tokens)
         _add_uses(plans, model, trace, model.steps(run, batch, floats))
     for leaf, plan in plans.items():
         if leaf in findings.looked_up:
@@ -77,22 +85,42 @@ def survey(
     chosen = _chosen(model, plans, include, exclude)
     if not chosen:
         raise ValueError(_nothing_to_compress(model, plans))
-    return chosen
+    left = [leaf for leaf in floats if leaf not in chosen]
+    return chosen, {leaf: _reason(model, leaf, plans.get(leaf), findings) for leaf in left}
+
+
+def _reason(model: Model, leaf: int, plan: Plan | None, findings: Findings) -> str:
+    """Why an array is left alone."""
+    if plan is not None:
+        return plan.spared or "left out by include or exclude"
+    if model.leaves[leaf].ndim < 2:
+        return "a vector, such as a bias or a norm"
+    if leaf in findings.looked_up:
+        return _EMBEDDING
+    if leaf in findings.hidden:
+        return "behind arithmetic, a branch or a shard_map"
+    return "not the weight of a matmul or a convolution"
+
+
+def operands_of(use: Use) -> Operands:
+    if use.eqn.primitive.name == CONVOLUTION:
+        return ConvolutionOperands(use)
+    return MatmulOperands(use)
 
 
 def _add_uses(plans: dict[int, Plan], model: Model, trace: Trace, uses: Iterable[Use]) -> None:
     program, roles = trace.program, trace.roles
-    nodes = {node.place.address: node for node in program.nodes if node.op in MATMULS}
+    nodes = {node.place.address: node for node in roles.products}
     stacks = find_layers(program, roles, list(nodes.values()))
     met: set[Hashable] = set()
     described: set[tuple[int, Node]] = set()
     for use in filter(is_weighted, uses):
         node = nodes[use.address]
-        matrices = list(Operands(use).matrices())
+        matrices = list(operands_of(use).matrices())
         for leaf, keys in _matrices_met(use, matrices).items():
             example = next((matrix for matrix in matrices if matrix.leaf == leaf), matrices[0])
             summed, free = _axes(example, model.leaves[leaf].shape)
-            plan = plans.setdefault(leaf, Plan(summed, free))
+            plan = plans.setdefault(leaf, Plan(summed, free, is_kernel=node.op == CONVOLUTION))
             plan.has_other_readers |= plan.summed != summed
             plan.is_shared |= use.uncertain or not met.isdisjoint(keys)
             met |= keys
@@ -183,17 +211,17 @@ def _is_selected(selectors: Sequence[Selector], plan: Plan, name: str) -> bool:
 def _nothing_to_compress(model: Model, plans: dict[int, Plan]) -> str:
     if not plans:
         return (
-            "compress found no array of params that is the weight of a matmul. forward must take "
-            "its weights from its first argument, and not close over them. For other arrays, use "
-            "jsa.quantize."
+            "compress found no array of params that is the weight of a matmul or a convolution. "
+            "forward must take its weights from its first argument, and not close over them. For "
+            "other arrays, use jsa.quantize."
         )
     names = []
-    for leaf, plan in list(plans.items())[:_NAMES_IN_A_MESSAGE]:
+    for leaf, plan in list(plans.items())[:NAMES_IN_A_MESSAGE]:
         names.append(model.name(leaf))
         if plan.spared:
             names[-1] += f" ({plan.spared})"
     return (
-        f"compress has nothing to compress. The weights of matmuls are {', '.join(names)}. Name "
+        f"compress has nothing to compress. The weights of products are {', '.join(names)}. Name "
         "some of them in include, and not in exclude."
     )
 
@@ -209,8 +237,8 @@ def _warn_of_hidden(
     names = [name for name in names if not is_named(exclude, name)]
     if names:
         warnings.warn(
-            f"compress leaves {', '.join(names[:_NAMES_IN_A_MESSAGE])} as they are: they reach "
-            "their matmuls only through arithmetic, a branch or a shard_map. Pass the weights as "
+            f"compress leaves {', '.join(names[:NAMES_IN_A_MESSAGE])} as they are: they reach "
+            "their products only through arithmetic, a branch or a shard_map. Pass the weights as "
             "they are multiplied, use jsa.quantize, or name them in exclude.",
             stacklevel=4,
         )

@@ -17,6 +17,8 @@ from jax_scalify.internal import blocks as geometry
 _LONGEST_GROUP = 256
 # How many rows the solver takes at a time if their scales are given.
 _GROUP = 128
+# The blocks of so many rows are found at a time, which bounds the memory for their indices.
+_ROWS_AT_A_TIME = 256
 
 
 class Weight:
@@ -53,7 +55,7 @@ class Weight:
 
     def round(self, matrix: Matrix, statistics: Statistics) -> None:
         """Round a matrix, unless another that overlaps it came first."""
-        positions = matrix.positions()
+        positions = matrix.positions(np.min_scalar_type(self.values.size))
         if self._done[positions].any():
             return
         w = np.asarray(self.values.ravel()[positions], np.float32)
@@ -63,19 +65,19 @@ class Weight:
         if groups is None:
             order, size = _padded(np.argsort(-importance, kind="stable")[None], _GROUP)
             self._search(w, importance, blocks, sizes)
-            given = np.where(
-                order[:, None] >= 0, self._scales.ravel()[blocks[order]], np.float32(1)
-            )
         else:
             order, size = _padded(groups, groups.shape[1])
-            given = None
+        factored = statistics.factor(w, order, self._damping)
 
         is_real = order >= 0
-        arranged = w[order] * is_real[:, None]
-        factored = statistics.factor(order, self._damping)
+        given = None
+        if groups is None:
+            given = self._scales.ravel()[blocks[order]]
+            given[~is_real] = 1
         found, scales = solver.solve(
-            arranged, factored, given, self._outer, grid=self._grid, group=size
+            w[order] * is_real[:, None], factored, given, self._outer, grid=self._grid, group=size
         )
+        del factored, given
         if groups is not None:
             self._scales.ravel()[blocks[groups[:, 0]]] = scales
         w[order[is_real]] = np.asarray(found)[is_real]
@@ -86,7 +88,7 @@ class Weight:
 
     def _blocks_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of the block that holds each position, and the size of every block."""
-        numbers = np.zeros_like(positions)
+        numbers = np.zeros(positions.shape, np.int32)
         sizes = np.ones((), np.int64)
         stride = self.values.size
         for axis, length in enumerate(self.values.shape):
@@ -94,8 +96,11 @@ class Weight:
             count = self._scales.shape[axis]
             stride //= length
             sizes = np.multiply.outer(sizes, np.minimum(block, length - block * np.arange(count)))
-            if count > 1:
-                numbers = numbers * count + positions // stride % length // block
+            if count == 1:
+                continue
+            for first in range(0, len(positions), _ROWS_AT_A_TIME):
+                rows = slice(first, first + _ROWS_AT_A_TIME)
+                numbers[rows] = numbers[rows] * count + positions[rows] // stride % length // block
         return numbers, sizes.ravel()
 
     def _search(
@@ -107,15 +112,15 @@ class Weight:
         """
         if len(self._grid.ratios) == 1:
             return
-        numbers, own, counts = np.unique(blocks, return_inverse=True, return_counts=True)
+        counts = np.bincount(blocks.ravel())
+        numbers = np.flatnonzero(counts)
+        own = (np.cumsum(counts > 0, dtype=np.int32) - 1)[blocks]
         if importance.any():
             weights = importance / importance.mean() + self._damping
         else:
             weights = np.ones_like(importance)
-        found = solver.search(
-            w, weights, own.reshape(w.shape), self._outer, grid=self._grid, count=len(numbers)
-        )
-        is_whole = counts == sizes[numbers]
+        found = solver.search(w, weights, own, self._outer, grid=self._grid, count=len(numbers))
+        is_whole = counts[numbers] == sizes[numbers]
         self._scales.ravel()[numbers[is_whole]] = np.asarray(found)[is_whole]
 
     def result(self) -> ScaledArray:
