@@ -15,7 +15,7 @@ from jax_scalify.nn import export, load
 from jax_scalify.nn._checkpoint import exporting
 
 W = normal(0, 160, 256)
-ROW = jsa.from_codes(np.ones((2, 8), np.int8), 0.5)
+ROW = jsa.from_codes(np.ones((2, 8), np.int8), np.full((2, 1), 0.5, np.float32), block_shape=(1, -1))
 
 
 @pytest.fixture
@@ -38,7 +38,13 @@ def settings(folder):
         ("e4m3", None, "float", "tensor", {"": ("F8_E4M3", (160, 256)), "_scale": ("F32", (1,))}),
         ("e4m3", (1, -1), "float", "channel", {"": ("F8_E4M3", (160, 256)), "_scale": ("F32", (160, 1))}),
         ("e4m3", (128, 128), "float", "block", {"": ("F8_E4M3", (160, 256)), "_scale": ("F32", (2, 2))}),
-        ("int8", (1, -1), "int", "channel", {"": ("I8", (160, 256)), "_scale": ("F32", (160, 1))}),
+        (
+            "int8",
+            (1, -1),
+            "pack",
+            "channel",
+            {"_packed": ("I32", (160, 64)), "_scale": ("F32", (160, 1)), "_shape": ("I64", (2,))},
+        ),
         (
             "int4",
             None,
@@ -76,7 +82,7 @@ def test_the_order_of_the_bits(out):
         "a.weight": jsa.from_codes(np.arange(-8, 1).astype(jnp.int4)[None], 1.0),
         "b.weight": jsa.from_codes(fp4, inner, block_shape=(1, 16)),
     }
-    export(out, tensors)
+    export(out, tensors, strict=False)
     found = {name: x[2] for name, x in stored(out).items()}
     assert found["a.weight_packed"] == np.array([0x76543210, 8], "<u4").tobytes()
     assert (found["b.weight_packed"], found["b.weight_global_scale"]) == (b"\xf2" * 8, np.float32(4).tobytes())
@@ -96,20 +102,23 @@ def test_an_outer_scale_that_two_reciprocals_would_change_comes_back(out):
     assert load(out)["fc.weight"].scale.scale == outer
 
 
-def test_fused_layers_under_different_outer_scales_get_a_warning(tmp_path, recwarn):
+def test_fused_layers_under_different_outer_scales_are_refused(tmp_path):
     qkv = jsa.quantize(W, "nvfp4")
     export(tmp_path / "a", {"x.q_proj.weight": qkv[:96], "x.k_proj.weight": qkv[96:], "x.up_proj.weight": nvfp4(3)})
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="gate_proj.weight, x.up_proj.*vLLM.*concatenation"):
+    with pytest.raises(ValueError, match=r"vLLM.*gate_proj.weight, x.up_proj.*concatenation"):
         export(tmp_path / "b", {"x.gate_proj.weight": nvfp4(2), "x.up_proj.weight": nvfp4(3)})
 
 
 def test_scales_take_the_models_dtype_only_where_that_is_exact(out):
-    tensors = {"a.weight": ROW, "b.weight": jsa.from_codes(ROW.data, 0.3)}
-    with pytest.warns(UserWarning, match="'b.weight'.*bfloat16.*load it in float32"):
+    tensors = {"a.weight": ROW, "b.weight": jsa.from_codes(ROW.data, ROW.scale * 0.6, block_shape=(1, -1))}
+    with pytest.raises(ValueError, match=r"'b.weight'.*bfloat16.*from_codes"):
         export(out, tensors, {"torch_dtype": "bfloat16"})
+    x = jsa.quantize(W, "int4")
+    x = jsa.from_codes(x.data, x.scale.astype("bfloat16").astype("float32"), block_shape=x.block_shape)
+    export(out.with_name("rounded"), {"a.weight": x}, {"torch_dtype": "bfloat16"})
+    export(out, tensors, {"torch_dtype": "bfloat16"}, strict=False)
     assert [stored(out)[f"{name}_scale"][0] for name in tensors] == ["BF16", "F32"]
-    assert load(out)["b.weight"].scale == np.float32(0.3)
+    assert (load(out)["b.weight"].scale == np.float32(0.3)).all()
 
 
 def test_a_weight_no_larger_than_a_block_joins_the_scheme_of_the_others(tmp_path):
@@ -128,8 +137,9 @@ def test_a_weight_no_larger_than_a_block_joins_the_scheme_of_the_others(tmp_path
 
 def test_fine_grained_fp8(out):
     x = jsa.quantize(W, "e4m3", block_shape=(128, 128))
-    with pytest.warns(UserWarning, match="partial blocks"):
-        export(out, {"fc.weight": x, "gate.weight": W}, layout="fp8")
+    with pytest.raises(ValueError, match="partial blocks"):
+        export(out, {"fc.weight": x}, layout="fp8")
+    export(out, {"fc.weight": x, "gate.weight": W}, layout="fp8", strict=False)
     assert stored(out)["fc.weight_scale_inv"] == ("F32", (2, 2), x.scale.tobytes())
     assert (settings(out)["weight_block_size"], settings(out)["modules_to_not_convert"]) == (
         [128, 128],
@@ -154,10 +164,10 @@ def test_shards_keep_a_weight_with_its_scale_and_the_config_is_kept(out, tmp_pat
     (tmp_path / "config.json").write_text('{"vocab_size": 7, "quantization_config": {"quant_method": "awq"}}')
     export(out, {"a.weight": ROW, "b.weight": ROW, "c.bias": np.ones(9, np.float32)}, tmp_path, max_shard_bytes=30)
     index = json.loads((out / "model.safetensors.index.json").read_text())
-    assert index["metadata"] == {"total_size": 76}
-    assert [int(file[10]) for file in index["weight_map"].values()] == [1, 1, 2, 2, 3]
+    assert index["metadata"] == {"total_size": 116}
+    assert [int(file[10]) for file in index["weight_map"].values()] == [1, 1, 1, 2, 2, 2, 3]
     with safetensors.safe_open(out / "model-00003-of-00003.safetensors", "numpy") as file:
-        assert (file.metadata(), file.keys()) == ({"format": "pt"}, ["c.bias"])
+        assert (file.metadata()["format"], file.keys()) == ("pt", ["c.bias"])
     assert json.loads((out / "config.json").read_text())["vocab_size"] == 7
     assert settings(out)["quant_method"] == "compressed-tensors"
 

@@ -6,7 +6,6 @@ PyTorch lives in another environment, and starts slowly, so each test hands it a
 import json
 import os
 import subprocess
-import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -70,9 +69,8 @@ def test_each_exported_layout_gives_our_logits(tmp_path):
         return jsa.quantize(tensors, storage, block_shape=blocks, include=include)
 
     def add(name, tensors, tolerance, seen=jnp.float32, dtype="float32", **options):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(vLLM|rounds them as it loads)")
-            jsa.nn.export(tmp_path / name, tensors, TINY | {"torch_dtype": dtype}, max_shard_bytes=200_000, **options)
+        config = TINY | {"torch_dtype": dtype}
+        jsa.nn.export(tmp_path / name, tensors, config, max_shard_bytes=200_000, strict=False, **options)
         plain = {key: np.asarray(x).astype(seen if "_proj" in key else np.float32) for key, x in tensors.items()}
         expected[name] = llama.logits(model, jsa.asarray(plain, jnp.float32), TOKENS), tolerance
 

@@ -47,7 +47,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None, *, raw: bool = False
         like: A tree with the checkpoint's paths, shapes and dtypes, which may be abstract
             (`jax.eval_shape`). The result has its containers and its shardings.
         raw: Whether to return a flat dict of the tensors as they are stored, with codes and scales
-            apart.
+            apart. Checksums are still checked, and quantization settings are not.
 
     Returns:
         A tree in the structure of `like`. Without `like` it is made of dicts, lists and tuples,

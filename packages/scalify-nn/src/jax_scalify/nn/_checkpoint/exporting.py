@@ -3,7 +3,6 @@
 import json
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from jax_scalify.nn._checkpoint.paths import dotted, plain_path
 from jax_scalify.nn._engines import layouts
 from jax_scalify.nn._engines.layouts import Model
 from jax_scalify.nn._engines.schemes import refusal
-from jax_scalify.nn._engines.settings import QUANTIZATION_KEYS
+from jax_scalify.nn._engines.settings import QUANTIZATION_KEYS, quantization_section
 from jax_scalify.nn._files.atomic import new_folder
 from jax_scalify.nn._files.container import (
     DTYPES,
@@ -46,11 +45,12 @@ def export(
     *,
     activations: str | None = None,
     max_shard_bytes: int = 5_000_000_000,
+    strict: bool = True,
 ) -> None:
     """Write a model's folder for Transformers and other serving engines.
 
     The folder holds sharded safetensors, their index and a config.json, and appears only once it is
-    whole. Codes and scales are written as they are.
+    whole. Codes and scales are written as they are, with checksums.
 
     Args:
         folder: A folder that is empty or does not exist.
@@ -59,17 +59,20 @@ def export(
             tensor `LAYER.input_scale` has the engine quantize that layer's inputs under this static
             scale.
         config: The model's config as a dict, or the path of its config.json. Its
-            `quantization_config` is written anew.
+            `quantization_config` is written anew, and keeps only its `kv_cache_scheme`.
         layout: "compressed-tensors", whose schemes are read off the ScaledArrays, or "fp8" for
             Transformers' fine-grained FP8.
         activations: "dynamic" has the engine quantize the inputs of 8-bit and MX layers too, as
             "fp8" always does.
         max_shard_bytes: The size at which a new shard begins. A weight and its scales share a
             shard.
+        strict: Whether to refuse what an engine would change or has no kernel for, such as layers
+            that vLLM fuses and that differ in their schemes. Pass False for a model that only
+            Transformers or `load` is to read.
 
     Raises:
-        ValueError: If a tensor does not fit the layout, or the folder is not empty. Nothing has
-            been written then.
+        ValueError: If a tensor does not fit the layout or the engines, or the folder is not empty.
+            Nothing has been written then.
 
     Examples:
         >>> weight = jsa.quantize(jnp.ones((4, 8)), "e4m3", block_shape=(1, -1))
@@ -96,25 +99,28 @@ def export(
     named = _named(tensors)
     weights = {name: x for name, x in named.items() if isinstance(x, ScaledArray)}
     plain = {name: x for name, x in named.items() if not isinstance(x, ScaledArray)}
-    model = Model(weights, plain, _own_config(config), dynamic=activations == "dynamic")
+    given = _read_config(config)
+    earlier = quantization_section(given, "the config") or {}
+    model = Model(weights, plain, _own_config(given), activations == "dynamic", earlier)
     if "lm_head.weight" in weights and model.config.get("tie_word_embeddings"):
         cause = "the config ties it to the embedding, which an engine uses instead"
         remedy = "Leave it out, or set tie_word_embeddings to False in the config"
         raise refusal("lm_head.weight", cause, remedy)
     new_config = dict(model.config)
-    if weights:
+    if weights or model.cache_scheme():
         new_config["quantization_config"] = convert(model)
     files = _shards(model, list(named), max_shard_bytes)
     texts = {"config.json": _json(new_config), INDEX: _json(_index(files))}
-    for caution in model.cautions:
-        warnings.warn(caution, stacklevel=2)
+    if strict and model.objections:
+        name, cause, remedy = model.objections[0]
+        raise refusal(name, cause, f"{remedy}. To write it as it is, pass strict=False")
 
     with new_folder(Path(folder).expanduser()) as draft:
         for name, text in texts.items():
             (draft / name).write_text(text, "utf-8")
         for name, shard in files.items():
             with (draft / name).open("xb") as file:
-                write_file(file, shard, _shard_metadata(model, shard), checked=False)
+                write_file(file, shard, _shard_metadata(model, shard))
 
 
 def _layout_named(layout: object) -> Callable[[Model], dict[str, Any]]:
@@ -170,8 +176,7 @@ def _lacks_scale(x: ScaledArray | Writable) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2
 
 
-def _own_config(config: object) -> dict[str, Any]:
-    """The config without what it said of an earlier quantization."""
+def _read_config(config: object) -> Mapping[str, Any]:
     if config is None:
         return {}
     if isinstance(config, str | os.PathLike):
@@ -185,6 +190,11 @@ def _own_config(config: object) -> dict[str, Any]:
         raise TypeError(
             f"config must be a dict or the path of a config.json, got a {type(config).__name__}."
         )
+    return config
+
+
+def _own_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config without what it said of an earlier quantization."""
     own = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     if isinstance(own.get("text_config"), Mapping):
         own["text_config"] = _own_config(own["text_config"])

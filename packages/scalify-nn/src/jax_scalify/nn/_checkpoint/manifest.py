@@ -7,7 +7,6 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,6 +24,7 @@ from jax_scalify.nn._files.container import (
     Writable,
     checksum,
     file_layout,
+    with_checksums,
 )
 from jax_scalify.nn._files.packing import ceil_div, pack_nibbles, unpack_nibbles
 from jax_scalify.nn._files.pending import Pending, as_part, on_host
@@ -161,8 +161,9 @@ def _is_numeric(dtype: np.dtype) -> bool:
 def parse(source: Source) -> PyTree:
     """The saved tree in plain containers, with a `Pending` for each array."""
     _check_version(source)
+    unused = dict(with_checksums(source).tensors)
     try:
-        unused = _with_checksums(source)
+        _check_tree(source)
         tree = _parse(json.loads(source.metadata[TREE_KEY]), unused)
         if unused:
             raise ValueError(f"the tensor {next(iter(unused))!r} is not in the tree")
@@ -195,20 +196,13 @@ def _damaged(source: Source, cause: str) -> ValueError:
     )
 
 
-def _with_checksums(source: Source) -> dict[str, Tensor]:
-    """The tensors, each of which is checked when it is read.
-
-    The first releases wrote no checksums.
-    """
+def _check_tree(source: Source) -> None:
+    """Compare the description of the tree with its checksum. The first releases wrote none."""
     if CHECKSUMS_KEY not in source.metadata:
-        return dict(source.tensors)
+        return
     checksums = json.loads(source.metadata[CHECKSUMS_KEY])
     if checksums["metadata"][TREE_KEY] != checksum(source.metadata[TREE_KEY].encode()):
         raise ValueError("the tree does not match its checksum")
-    return {
-        name: replace(x, checksum=str(checksums["tensors"][name]))
-        for name, x in source.tensors.items()
-    }
 
 
 def _parse(node: Any, unused: dict[str, Tensor]) -> PyTree:

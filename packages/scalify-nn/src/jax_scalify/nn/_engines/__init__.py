@@ -1,5 +1,5 @@
 """The layouts in which other tools and serving engines store quantized weights.
 
-`pairing`, `weights`, `scales` and `settings` read them, and `schemes` and `layouts` write them.
-docs/file-formats.md lists the layouts.
+`pairing`, `weights`, `scales`, `settings` and `vocabulary` read them. `schemes` and `layouts` write
+them, and `serving` knows what the engines run. docs/file-formats.md lists the layouts.
 """

@@ -1,8 +1,7 @@
 """A model's tensors and `quantization_config`, in each layout that `export` writes."""
 
-import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,12 +9,15 @@ import numpy as np
 
 from jax_scalify import ScaledArray
 from jax_scalify.internal import SMALLEST_SCALE
+from jax_scalify.nn._engines import serving
 from jax_scalify.nn._engines.scales import FLOAT32, USUAL_BLOCK
 from jax_scalify.nn._engines.schemes import Scheme, encode, find_schemes, outer_scale, refusal
+from jax_scalify.nn._engines.serving import Objection
 from jax_scalify.nn._files.container import RECIPROCAL_KEY, Writable
 from jax_scalify.nn._files.pending import on_host
 
-_FUSED = re.compile(r"(.*\.)(?:([qkv])|gate|up)_proj\.weight")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_FP8_CACHE = Scheme("fp8", "tensor").arguments()
 _HALVES = {"bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(np.float16)}
 
 
@@ -29,23 +31,44 @@ class Model:
         config: The model's own config.
         dynamic: Whether an engine is to quantize the inputs of the quantized layers, under scales
           that it measures.
+        earlier: What the given config said of its quantization.
         parts: For each weight, the tensors that stand for it. A layout fills this and the fields
           after it.
         metadata: The entries for the metadata of the safetensors files.
-        cautions: Where the files are right, but an engine is known to change their values.
+        objections: Where the files are right, but an engine would refuse or change them.
     """
 
     weights: dict[str, ScaledArray]
     plain: dict[str, Writable]
     config: dict[str, Any]
     dynamic: bool
+    earlier: dict[str, Any]
     parts: dict[str, dict[str, Writable]] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
-    cautions: list[str] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
+
+    def matrices(self) -> dict[str, None]:
+        """The names of all layers' weights, quantized or not, as an ordered set."""
+        plain = [name for name, x in self.plain.items() if _is_matrix(name, x)]
+        return dict.fromkeys([*self.weights, *plain])
+
+    def has_cache_scales(self) -> bool:
+        return any(name.endswith(_CACHE_SCALES) for name in self.plain)
+
+    def cache_scheme(self) -> dict[str, Any] | None:
+        """How the given config quantizes the KV cache, as compressed-tensors describes that."""
+        scheme = self.earlier.get("kv_cache_scheme") or self.earlier.get("kv_cache_quant_algo")
+        if not scheme or not (self.weights or self.has_cache_scales()):
+            return None
+        if scheme in ("FP8", {"dynamic": False, "num_bits": 8, "type": "float"}):
+            return _FP8_CACHE  # ModelOpt's spellings
+        if not isinstance(scheme, dict):
+            cause = f"compressed-tensors has no scheme for a cache in {scheme!r}"
+            raise refusal("kv_cache_scheme", cause, "Remove it from the config")
+        return scheme
 
     def unquantized_layers(self) -> list[str]:
-        names = {name for name, x in self.plain.items() if _is_matrix(name, x)}
-        names.add("lm_head.weight")  # A tied head has no tensor of its own.
+        names = {*self.matrices(), "lm_head.weight"}  # A tied head has no tensor of its own.
         return sorted(_layer(name) for name in names - self.weights.keys())
 
 
@@ -57,44 +80,64 @@ def half_dtype(config: dict[str, Any]) -> np.dtype | None:
 
 def compressed_tensors(model: Model) -> dict[str, Any]:
     """Fill `model.parts` in the layout of compressed-tensors, and return its config."""
-    members: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
-    for name, scheme in find_schemes(model.weights, tiles_only=False).items():
-        x = model.weights[name]
+    schemes = find_schemes(model.weights, tiles_only=False)
+    input_scales = {}
+    members: dict[Scheme, list[str]] = defaultdict(list)
+    for name, x in model.weights.items():
+        scheme = schemes[name]
+        input_scale = _take_input_scale(model, name, scheme)
+        if input_scale:
+            (input_scales[name],) = (scale.item() for scale in input_scale.values())
+            scheme = replace(scheme, inputs="static")
+        elif model.dynamic:
+            _check_dynamic(name, x, scheme)
+            scheme = replace(scheme, inputs="dynamic")
         parts = {name + suffix: part for suffix, part in encode(name, x, scheme).items()}
+        model.parts[name] = parts | input_scale
         if scheme.kind == "nvfp4":
             model.metadata[_outer_scale_key(name)] = repr(float(outer_scale(x)))
-        input_scale = _take_input_scale(model, name, scheme)
-        model.parts[name] = parts | input_scale
-        is_static = bool(input_scale)
-        if model.dynamic and not is_static:
-            _check_dynamic(name, x, scheme)
-        members[scheme, is_static].append(_layer(name))
+        model.objections += serving.missing_kernel(name, x, scheme)
+        schemes[name] = scheme
+        members[scheme].append(_layer(name))
+    matrices = model.matrices()
+    model.objections += serving.changed_by_fusing(model.weights, schemes, input_scales, matrices)
     _narrow_scales(model)
-    _warn_of_fused_layers(model)
 
     groups = {}
-    for index, ((scheme, is_static), layers) in enumerate(members.items()):
-        activations = None
-        if is_static or model.dynamic:
-            activations = _activations(scheme, is_static)
+    for index, (scheme, layers) in enumerate(members.items()):
+        targets = layers
+        if len(members) == 1:
+            targets = ["Linear", *filter(serving.is_head, layers)]
         groups[f"group_{index}"] = {
-            "targets": layers if len(members) > 1 else ["Linear"],
+            "targets": targets,
             "weights": scheme.arguments(),
-            "input_activations": activations,
+            "input_activations": _activations(scheme),
             "format": scheme.format,
         }
-    formats = {scheme.format for scheme, _ in members}
-    return {
+    formats = {scheme.format for scheme in members} or {"dense"}
+    config = {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "ignore": model.unquantized_layers(),
         "config_groups": groups,
     }
+    cache = model.cache_scheme()
+    if cache is not None:
+        config["kv_cache_scheme"] = cache
+        if not cache.get("dynamic") and not model.has_cache_scales():
+            cause = "an engine would quantize its cache under scales that are not among the tensors"
+            remedy = "Give each layer's k_scale and v_scale, or remove the scheme from the config"
+            model.objections.append(Objection("kv_cache_scheme", cause, remedy))
+    return config
 
 
 def fine_grained(model: Model) -> dict[str, Any]:
     """Fill `model.parts` in Transformers' layout of fine-grained FP8, and return its config."""
+    other_layout = 'Use layout="compressed-tensors"'
+    if model.cache_scheme() is not None:
+        cause = "the fine-grained layout has no place for it"
+        raise refusal("kv_cache_scheme", cause, f"{other_layout}, or remove it from the config")
     schemes = find_schemes(model.weights, tiles_only=True)
     block = _first_block(schemes)
     for name, scheme in schemes.items():
@@ -113,7 +156,17 @@ def fine_grained(model: Model) -> dict[str, Any]:
             raise refusal(input_scale, cause, "Leave it out")
         parts = encode(name, x, scheme)
         model.parts[name] = {name: parts[""], f"{name}_scale_inv": parts["_scale"]}
-    _warn_of_partial_blocks(model, block)
+        if serving.is_head(_layer(name)):
+            cause = "vLLM and SGLang quantize no head in the fine-grained layout"
+            model.objections.append(Objection(name, cause, f"{other_layout}, or leave it plain"))
+        if any(n > size and n % size for n, size in zip(x.shape, block, strict=True)):
+            cause = (
+                f"its shape {x.shape} ends in partial blocks of {block}, which Transformers "
+                "refuses or misreads without an FP8 GPU"
+            )
+            remedy = f"{other_layout}, or blocks that divide each weight"
+            model.objections.append(Objection(name, cause, remedy))
+    model.objections += serving.changed_by_fusing(model.weights, schemes, {}, model.matrices())
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -181,11 +234,13 @@ def _check_dynamic(name: str, x: ScaledArray, scheme: Scheme) -> None:
         )
 
 
-def _activations(scheme: Scheme, is_static: bool) -> dict[str, Any]:
+def _activations(scheme: Scheme) -> dict[str, Any] | None:
     """How compressed-tensors describes the inputs of a layer whose weight has this scheme."""
+    if scheme.inputs is None:
+        return None
     if scheme.kind == "nvfp4":
         return scheme.arguments() | {"dynamic": "local", "scale_dtype": "torch.float8_e4m3fn"}
-    if is_static:
+    if scheme.inputs == "static":
         return Scheme(scheme.kind, "tensor").arguments()
     if scheme.block is not None and scheme.kind != "int8":
         of_inputs = Scheme(scheme.kind, "group", scheme.block)
@@ -202,7 +257,6 @@ def _narrow_scales(model: Model) -> None:
     half = half_dtype(model.config)
     if half is None:
         return
-    wide = []
     for name, parts in model.parts.items():
         scale = on_host(parts[f"{name}_scale"])
         if scale.dtype != FLOAT32:
@@ -213,40 +267,9 @@ def _narrow_scales(model: Model) -> None:
         if np.array_equal(np.maximum(narrow.astype(FLOAT32), SMALLEST_SCALE), scale):
             parts[f"{name}_scale"] = narrow
         else:
-            wide.append(name)
-    if wide:
-        model.cautions.append(
-            f"The scales of {wide[0]!r} are written in float32, because {half}, the config's "
-            f"dtype, cannot hold them. An engine that runs the model in {half} rounds them as it "
-            "loads. To keep them, load it in float32."
-        )
-
-
-def _warn_of_partial_blocks(model: Model, block: tuple[int, int]) -> None:
-    for name, x in model.weights.items():
-        if any(n > size and n % size for n, size in zip(x.shape, block, strict=True)):
-            model.cautions.append(
-                f"{name!r} of shape {x.shape} ends in partial blocks of {block}. Without an FP8 "
-                "GPU, Transformers refuses or misreads those. Use blocks that divide each weight, "
-                'or layout="compressed-tensors".'
+            cause = f"an engine would round its scales to {half}, the dtype in the config"
+            remedy = (
+                "Set that dtype to float32, or round the scales yourself with jsa.from_codes("
+                f'x.data, x.scale.astype("{half}").astype("float32"), block_shape=x.block_shape)'
             )
-            return
-
-
-def _warn_of_fused_layers(model: Model) -> None:
-    sets: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
-    for name in model.weights:
-        match = _FUSED.fullmatch(name)
-        outer = model.metadata.get(_outer_scale_key(name))
-        if match and outer is not None:
-            module, is_attention = match[1], bool(match[2])
-            sets[module, is_attention][name] = outer
-    for scales in sets.values():
-        if len(set(scales.values())) > 1:
-            model.cautions.append(
-                f"{', '.join(scales)} have different outer NVFP4 scales. Transformers reads them "
-                "correctly, but vLLM fuses these layers under one scale and would compute wrong "
-                "values. For vLLM, quantize the concatenation of each such set along the first "
-                "axis, and export its slices."
-            )
-            return
+            model.objections.append(Objection(name, cause, remedy))

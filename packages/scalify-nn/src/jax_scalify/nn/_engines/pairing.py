@@ -1,18 +1,28 @@
 """Finds the tensors that make up each quantized weight of another tool's checkpoint."""
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
 
 from jax_scalify import ScaledArray
 from jax_scalify.nn._engines.settings import Settings, read_settings
-from jax_scalify.nn._engines.weights import E2M1, PARTS, Weight, incomplete, is_fp8, unreadable
+from jax_scalify.nn._engines.weights import (
+    E2M1,
+    FUSED_SCALE,
+    PARTS,
+    Weight,
+    check_understood,
+    incomplete,
+    is_fp8,
+    unreadable,
+)
 from jax_scalify.nn._files import shards
-from jax_scalify.nn._files.container import Source, Tensor
+from jax_scalify.nn._files.container import Source, Tensor, with_checksums
 from jax_scalify.nn._files.pending import Pending
 
-# Both multiply the weight: `_scale_inv` is the inverse of the factor that quantizing applied.
-_SUFFIXES = ("_scale", "_scale_inv")
+# All multiply the weight: `_scale_inv` is the inverse of the factor that quantizing applied.
+_SUFFIXES = ("_scale", "_scale_inv", FUSED_SCALE)
 _BLOCKS = re.compile(r"(.+)([._])blocks")
 _LIKE_A_SCALE = re.compile(r"scale|absmax|SCB|codebook")
 _OF_ACTIVATIONS = re.compile(r"input|output|act|^[qkv]+_scale|prob")
@@ -20,7 +30,8 @@ _LIKE_A_WEIGHT = re.compile(r"weight|kernel|W_q|codes|data|^w$", re.IGNORECASE)
 
 
 def as_stored(source: Source) -> dict[str, Pending]:
-    return {name: tensor.pending() for name, tensor in sorted(source.tensors.items())}
+    tensors = with_checksums(source).tensors
+    return {name: tensor.pending() for name, tensor in sorted(tensors.items())}
 
 
 def pair_scales(source: Source, plain: set[str]) -> dict[str, Pending | ScaledArray]:
@@ -28,10 +39,15 @@ def pair_scales(source: Source, plain: set[str]) -> dict[str, Pending | ScaledAr
 
     A weight whose codes and scale are both named in `plain` is left as it is stored.
     """
+    source = with_checksums(source)
     tensors = source.tensors
     tree: dict[str, Pending | ScaledArray] = dict(as_stored(source))
     candidates = [x for x in tensors.values() if _may_be_codes(x)]
-    settings = read_settings(source.path.parent) if candidates else Settings()
+    settings = _settings(source, has_codes=bool(candidates))
+    wants_codes = bool(candidates) and all(x.name in plain for x in candidates)
+    # A config speaks of the model beside it, and not of an adapter or an optimizer's state.
+    if source.path.name.startswith("model") and not wants_codes:
+        check_understood(source, settings)
     elsewhere = functools.cache(lambda: shards.held_by_other_shards(source))
     unpaired = []
     for codes in candidates:
@@ -44,7 +60,8 @@ def pair_scales(source: Source, plain: set[str]) -> dict[str, Pending | ScaledAr
         if {codes.name, scales[0]} <= plain:
             continue
         _check_one_scale(source, scales)
-        _check_not_split(source, codes, elsewhere().intersection(name + part for part in PARTS))
+        parts = [stem + part for stem in (name, f"{name}_weight") for part in PARTS]
+        _check_not_split(source, codes, elsewhere().intersection(parts))
         if name != codes.name and name in tensors:
             raise _both(source, name, codes.name)
         weight = Weight(name, codes, tensors[scales[0]], source, settings)
@@ -56,6 +73,15 @@ def pair_scales(source: Source, plain: set[str]) -> dict[str, Pending | ScaledAr
     for name in tree:
         _check_has_weight(source, name)
     return dict(sorted(tree.items()))
+
+
+def _settings(source: Source, has_codes: bool) -> Settings:
+    """The settings beside a checkpoint. One without codes loads even if they cannot be read."""
+    if has_codes:
+        return read_settings(source.path.parent)
+    with contextlib.suppress(ValueError, OSError):
+        return read_settings(source.path.parent)
+    return Settings()
 
 
 def _may_be_codes(x: Tensor) -> bool:
@@ -123,17 +149,20 @@ def _check_unpaired(
         module, _, leaf = x.name.rpartition(".")
         floats = x.dtype.kind not in "iu"
         packed = leaf.endswith(("_packed", "blocks"))
-        if not (packed or _LIKE_A_WEIGHT.search(leaf)):
-            continue
         suspects = [name for name in beside[x.name] + beside[module] if name != x.name]
+        has_own_scale = any(name.startswith(f"{x.name}_") for name in suspects)
+        is_quantized_matrix = floats and settings.given and len(x.shape) > 1
+        if not (packed or has_own_scale or is_quantized_matrix or _LIKE_A_WEIGHT.search(leaf)):
+            continue
         if x.name in plain and (not floats or suspects):
             continue
-        if settings.unknown and not floats:
-            raise unreadable(source, f"weights that were quantized with {settings.unknown}")
+        if not floats:
+            check_understood(source, settings, is_fp8=False)
         # At the top level, an unrelated tensor may well be called a scale.
-        if suspects and (module or leaf == "weight"):
+        if suspects and (module or leaf == "weight" or has_own_scale):
             raise unreadable(
                 source, f"{x.name!r} as {x.dtype} beside {suspects[0]!r}, a layout of scales"
             )
-        if leaf == "weight_packed" or (settings.given and (packed or leaf.endswith("weight"))):
+        is_weight = packed or leaf.endswith("weight") or is_quantized_matrix
+        if leaf == "weight_packed" or (settings.given and is_weight):
             raise incomplete(source, f"the quantized weight {x.name!r} without its scale")

@@ -47,14 +47,19 @@ def scaled(data: Pending, scale: Tensor, settings: Settings) -> ScaledArray:
 
 
 def doubly_scaled(
-    data: Pending, inner: Tensor, outer: Tensor, divides: bool, hint: str | None
+    data: Pending,
+    inner: Tensor,
+    outer: Tensor,
+    tiles: tuple[tuple[int, ...], ...],
+    divides: bool,
+    hint: str | None,
 ) -> ScaledArray:
-    """`data` under NVFP4's two levels of scales.
+    """`data` under NVFP4's two levels of scales, the inner of which are for one of these `tiles`.
 
     If `divides`, the file holds the reciprocal of the outer scale. `hint` is then the scale itself,
     if `export` wrote the file.
     """
-    blocks = geometry.normalize(layout(data.shape, inner, ((1, NVFP4_GROUP),)), data.shape)
+    blocks = geometry.normalize(layout(data.shape, inner, tiles), data.shape)
     grid = geometry.grid(blocks, data.shape)
     outer_blocks = geometry.normalize(layout(grid, outer, ()), grid)
     outer_grid = geometry.grid(outer_blocks, grid)

@@ -28,7 +28,6 @@ _KINDS = {E4M3: "fp8", INT8: "int8", INT4: "int4"}
 _FORMATS = {
     "fp8": "float",
     "int8": "int",
-    "int4": "pack",
     "nvfp4": "nvfp4-pack",
     "mxfp4": "mxfp4-pack",
 }
@@ -48,20 +47,33 @@ class Scheme:
         kind: "fp8", "int8", "int4", "nvfp4", "mxfp8" or "mxfp4".
         strategy: compressed-tensors' name for what shares a scale.
         block: The rows and columns of a group or a block.
+        inputs: Whether the layer's inputs are quantized too, under "static" or "dynamic" scales.
     """
 
     kind: str
     strategy: str
     block: tuple[int, int] | None = None
+    inputs: str | None = None
+
+    @property
+    def bits(self) -> int:
+        return int(self.kind[-1])
+
+    @property
+    def is_in_words(self) -> bool:
+        """Whether its integers are packed. Engines take plain INT8 to mean INT8 inputs too."""
+        return self.kind == "int4" or (self.kind == "int8" and self.inputs is None)
 
     @property
     def format(self) -> str:
+        if self.is_in_words:
+            return "pack-quantized"
         return f"{_FORMATS.get(self.kind, self.kind)}-quantized"
 
     def arguments(self) -> dict[str, Any]:
         """The scheme as compressed-tensors describes weights."""
         fields: dict[str, Any] = {
-            "num_bits": int(self.kind[-1]),
+            "num_bits": self.bits,
             "type": "int" if "int" in self.kind else "float",
             "strategy": self.strategy,
             "symmetric": True,
@@ -227,9 +239,11 @@ def encode(name: str, x: ScaledArray, scheme: Scheme) -> dict[str, Writable]:
     factors = _factors(name, x, scheme).reshape(grid)
     if data.dtype == E4M3 and ((on_host(data).view(np.uint8) & _E4M3_NAN) == _E4M3_NAN).any():
         raise _not_finite(name)
-    if scheme.kind == "int4":
-        shape = (outputs, packing.ceil_div(inputs, 8))
-        words = Pending(lambda: packing.pack_words(on_host(data)), np.dtype(np.int32), shape)
+    if scheme.is_in_words:
+        shape = (outputs, packing.ceil_div(inputs * scheme.bits, 32))
+        words = Pending(
+            lambda: packing.pack_words(on_host(data), scheme.bits), np.dtype(np.int32), shape
+        )
         return {"_packed": words, "_scale": factors, "_shape": np.array(x.shape, np.int64)}
     if data.dtype != E2M1:
         return {"": data, "_scale": factors}

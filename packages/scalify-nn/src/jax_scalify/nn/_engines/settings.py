@@ -1,21 +1,14 @@
 """What the JSON files beside another tool's checkpoint say about its quantization."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jax_scalify.nn._engines.vocabulary import FP8_ONLY, unknown_settings
 from jax_scalify.nn._files.shards import read_json
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_METHODS = ("compressed-tensors", "sparseml", "fp8", "mxfp4", "mxfp8")
-_PACKINGS = ("naive", "int", "float", "mxfp8", "pack", "nvfp4-pack", "mxfp4-pack")
-_FORMATS = (
-    "dense",
-    "fakequant",
-    "mixed-precision",
-    *(f"{packing}-quantized" for packing in _PACKINGS),
-)
 
 
 @dataclass(frozen=True)
@@ -26,28 +19,57 @@ class Settings:
         given: Whether the checkpoint says that it is quantized.
         blocks: Each block size of weights that it names.
         exponents: Whether it says that scales of one byte are E8M0.
-        unknown: The setting, if any, under which integers may be packed in a way that we do not
-          read.
+        groups: Each length of groups that it names.
+        bits: Each width of integer weights that it names.
+        asymmetric: Whether it says that all integer weights have zero points.
+        unknown: A setting that we do not understand, if any.
+        fp8_only: Its method, if we read only the FP8 weights of that one.
     """
 
     given: bool = False
     blocks: tuple[tuple[int, ...], ...] = ()
     exponents: bool = False
+    groups: tuple[int, ...] = ()
+    bits: tuple[int, ...] = ()
+    asymmetric: bool = False
     unknown: str | None = None
+    fp8_only: str | None = None
 
 
 def read_settings(folder: Path) -> Settings:
     config = quantization_config(folder)
-    groups = []
-    if isinstance(config.get("config_groups"), dict):
-        groups = [group for group in config["config_groups"].values() if isinstance(group, dict)]
+    groups = _members(config.get("config_groups"))
     weights = [group["weights"] for group in groups if isinstance(group.get("weights"), dict)]
+    integers = [each for each in weights if each.get("type", "int") == "int"]
+    layers = [config, *weights, *_members(config.get("quantized_layers"))]
+    lengths = {int(each["group_size"]) for each in layers if _is_count(each.get("group_size"))}
+    method = config.get("quant_method")
     return Settings(
         given=bool(config),
         blocks=tuple(_block_sizes(config, weights, folder)),
         exponents=config.get("scale_fmt") == "ue8m0",
-        unknown=next(_unknown(config, groups, weights), None),
+        groups=tuple(sorted(lengths)),
+        bits=tuple(each.get("num_bits", 8) for each in integers),
+        asymmetric=bool(integers) and all(each.get("symmetric") is False for each in integers),
+        unknown=next(unknown_settings(config), None),
+        fp8_only=method if method in FP8_ONLY else None,
     )
+
+
+def _members(section: object) -> list[dict[str, Any]]:
+    """The objects in a JSON object."""
+    if not isinstance(section, dict):
+        return []
+    return [member for member in section.values() if isinstance(member, dict)]
+
+
+def quantization_section(config: Mapping[str, Any], where: object) -> dict[str, Any] | None:
+    """The section on quantization in a model's config, which an error names as `where`."""
+    for model in (config, config.get("text_config")):
+        for key in QUANTIZATION_KEYS:
+            if isinstance(model, Mapping) and model.get(key) is not None:
+                return _object(model[key], key, where)
+    return None
 
 
 def quantization_config(folder: Path) -> dict[str, Any]:
@@ -57,11 +79,9 @@ def quantization_config(folder: Path) -> dict[str, Any]:
     """
     path = folder / "config.json"
     if path.is_file():
-        config = read_json(path)
-        for model in (config, config.get("text_config")):
-            for key in QUANTIZATION_KEYS:
-                if isinstance(model, dict) and model.get(key) is not None:
-                    return _object(model[key], key, path)
+        found = quantization_section(read_json(path), path)
+        if found is not None:
+            return found
     path = folder / "hf_quant_config.json"
     if path.is_file():
         content = read_json(path)
@@ -71,29 +91,12 @@ def quantization_config(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _object(value: object, key: str, path: Path) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{key} in {path} must be an object, got {value!r}.")
-    return value
-
-
-def _unknown(
-    config: dict[str, Any], groups: list[dict[str, Any]], weights: list[dict[str, Any]]
-) -> Iterator[str]:
-    """Each setting under which integers may be packed in a way that we do not read."""
-    method = config.get("quant_method")
-    algorithm = str(config.get("quant_algo") or "")
-    if method is not None and method not in _METHODS and not str(method).startswith("modelopt"):
-        yield f"quant_method {method!r}"
-    if "AWQ" in algorithm or "SVD" in algorithm:
-        yield f"quant_algo {algorithm!r}"
-    if groups:
-        for each in [config, *groups]:
-            if each.get("format") not in (None, *_FORMATS):
-                yield f"the format {each['format']!r}"
-    for each in weights:
-        if each.get("num_bits") not in (None, 4, 8):
-            yield f"num_bits {each['num_bits']!r}"
+def _object(value: Any, key: str, where: object) -> dict[str, Any]:
+    if hasattr(value, "to_dict"):  # as in a config of Transformers
+        value = value.to_dict()
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{key} in {where} must be an object, got {value!r}.")
+    return dict(value)
 
 
 def _block_sizes(

@@ -19,6 +19,9 @@ INT4 = np.dtype(jnp.int4)
 INT8 = np.dtype(np.int8)
 # The suffixes of the tensors that may belong to a weight, beside its codes and its scale.
 PARTS = ("_global_scale", "_scale_2", "_shape", "_zero_point", "_g_idx")
+# ModelOpt's suffix for the scale of fused experts, whose parameter is not called `weight`.
+FUSED_SCALE = "_weight_scale"
+_WIDE_NVFP4_GROUP = 32
 
 
 def is_fp8(dtype: np.dtype) -> bool:
@@ -33,6 +36,14 @@ def unreadable(source: Source, what: str) -> ValueError:
     )
 
 
+def check_understood(source: Source, settings: Settings, is_fp8: bool = True) -> None:
+    """Refuse weights under a setting that may change what they mean."""
+    if settings.unknown:
+        raise unreadable(source, f"weights under the quantization setting {settings.unknown}")
+    if settings.fp8_only and not is_fp8:
+        raise unreadable(source, f"weights of the method {settings.fp8_only!r} that are not FP8")
+
+
 def incomplete(source: Source, what: str) -> ValueError:
     return ValueError(
         f"{source.path} has {what}. If it is one shard of several, load its folder or its index."
@@ -44,7 +55,7 @@ class Weight:
     """The reader of one quantized weight.
 
     Attributes:
-        name: The weight's name, which the names of its parts start with.
+        name: The weight's name.
         used: Gathers the names of the tensors that `read` has made part of the ScaledArray.
     """
 
@@ -55,6 +66,17 @@ class Weight:
     settings: Settings
     used: set[str] = field(default_factory=set)
 
+    @property
+    def _is_fused(self) -> bool:
+        return self.scale.name == self.name + FUSED_SCALE
+
+    @property
+    def _stem(self) -> str:
+        """What the names of its parts start with."""
+        if self._is_fused:
+            return f"{self.name}_weight"
+        return self.name
+
     def read(self) -> ScaledArray:
         """The weight, with a `Pending` for its data and for each scale."""
         self.used |= {self.codes.name, self.scale.name}
@@ -62,22 +84,23 @@ class Weight:
         self._check_symmetric()
         self._check_order(x)
         for suffix in ("_global_scale", "_scale_2", "_codebook"):
-            other = self.name + suffix
+            other = self._stem + suffix
             if other in self.source.tensors and other not in self.used:
                 raise unreadable(self.source, f"{other!r} beside a weight of {self.codes.dtype}")
         return x
 
     def _by_format(self) -> ScaledArray:
         codes = self.codes
-        if is_fp8(codes.dtype):
-            return scales.scaled(codes.pending(), self.scale, self.settings)
-        if self.settings.unknown:
-            what = f"weights that were quantized with {self.settings.unknown}"
-            raise unreadable(self.source, what)
-        smoothing = self.name.removesuffix("weight") + "pre_quant_scale"
+        check_understood(self.source, self.settings, is_fp8(codes.dtype))
+        smoothing = self._stem.removesuffix("weight") + "pre_quant_scale"
         if smoothing in self.source.tensors:
             what = f"a weight whose inputs are first multiplied by {smoothing!r}"
             raise unreadable(self.source, what)
+        if self._is_fused and len(codes.shape) == 3 and len(self.scale.shape) == 2:
+            what = f"fused experts whose scales {self.scale.name!r} may run along either axis"
+            raise unreadable(self.source, what)
+        if is_fp8(codes.dtype):
+            return scales.scaled(codes.pending(), self.scale, self.settings)
         if codes.dtype == np.int32 and codes.name.endswith("_packed"):
             return self._packed_integers()
         fp4 = self._fp4()
@@ -90,8 +113,8 @@ class Weight:
         raise unreadable(self.source, what)
 
     def _take(self, suffix: str) -> Tensor | None:
-        self.used.add(self.name + suffix)
-        return self.source.tensors.get(self.name + suffix)
+        self.used.add(self._stem + suffix)
+        return self.source.tensors.get(self._stem + suffix)
 
     def _fp4(self) -> ScaledArray | None:
         """The weight as MXFP4 or NVFP4, or None if it is neither."""
@@ -114,7 +137,15 @@ class Weight:
             what = f"the NVFP4 weight {codes.name!r} without its global scale"
             raise incomplete(self.source, what)
         hint = self.source.metadata.get(RECIPROCAL_KEY + outer.name)
-        return scales.doubly_scaled(data, scale, outer, divides=divisor is not None, hint=hint)
+        lengths = [scales.NVFP4_GROUP]
+        if not self.settings.groups or _WIDE_NVFP4_GROUP in self.settings.groups:
+            lengths.append(_WIDE_NVFP4_GROUP)
+        tiles = tuple((1, length) for length in lengths)
+        if self._is_fused and len(codes.shape) > 1 and codes.shape[-1:] == scale.shape[-1:]:
+            # These experts are (inputs, outputs), and their pairs and groups run along the inputs.
+            data = _pairs_in_columns(codes)
+            tiles = tuple((length, 1) for length in lengths)
+        return scales.doubly_scaled(data, scale, outer, tiles, divisor is not None, hint)
 
     def _packed_integers(self) -> ScaledArray:
         """The weight from integers of 4 or 8 bits that are packed into int32."""
@@ -146,6 +177,8 @@ class Weight:
                 words = packing.ceil_div(shape[-1] * bits, 32)
                 if self.codes.shape == (*shape[:-1], words):
                     fitting.append(bits)
+        if len(fitting) > 1:  # A row of up to four entries takes one word at either width.
+            fitting = [bits for bits in fitting if bits in self.settings.bits]
         if len(fitting) != 1:
             what = f"{shape} entries in {self.codes.name!r} at neither 4 nor 8 bits each"
             raise unreadable(self.source, what)
@@ -154,6 +187,9 @@ class Weight:
     def _zero_points(self, bits: int) -> np.ndarray | None:
         """The zero point of each block, or None if the codes are symmetric."""
         zero = self._take("_zero_point")
+        if zero is None and self.settings.asymmetric:
+            what = f"the asymmetric weight {self.codes.name!r} without its zero points"
+            raise incomplete(self.source, what)
         if zero is None:
             return None
         grid = self.scale.shape
@@ -173,7 +209,7 @@ class Weight:
 
     def _check_symmetric(self) -> None:
         module = self.name.removesuffix("weight")
-        for name in {f"{self.name}_zero_point", f"{module}zero_point"} - self.used:
+        for name in {f"{self._stem}_zero_point", f"{module}zero_point"} - self.used:
             zero = self.source.tensors.get(name)
             if zero is not None and zero.read().astype(np.float32).any():
                 raise self._asymmetric(zero)
@@ -216,6 +252,17 @@ def _as_fp4(codes: Tensor) -> Pending | None:
         return packing.unpack_nibbles(codes.read()).view(E2M1).reshape(shape)
 
     return Pending(read, E2M1, shape)
+
+
+def _pairs_in_columns(codes: Tensor) -> Pending:
+    """Bytes as E2M1, where each holds the entries of two neighbouring rows."""
+    *experts, rows, columns = codes.shape
+
+    def read() -> np.ndarray:
+        entries = packing.unpack_nibbles(codes.read().swapaxes(-1, -2))
+        return np.ascontiguousarray(entries.swapaxes(-1, -2)).view(E2M1)
+
+    return Pending(read, E2M1, (*experts, 2 * rows, columns))
 
 
 def _less(

@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -141,6 +141,24 @@ def open_file(path: Path, files: ExitStack) -> Source:
     return Source(path, tensors, metadata)
 
 
+def with_checksums(source: Source) -> Source:
+    """`source` with tensors that are checked as they are read, if its file has checksums."""
+    if CHECKSUMS_KEY not in source.metadata:
+        return source
+    try:
+        checksums = json.loads(source.metadata[CHECKSUMS_KEY])
+        tensors = {
+            name: replace(x, checksum=str(checksums["tensors"][name]))
+            for name, x in source.tensors.items()
+        }
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
+        raise ValueError(
+            f"{source.path} is damaged: its checksums do not match its tensors ({error!r}). Copy "
+            f"it again. If you changed it on purpose, remove {CHECKSUMS_KEY!r} from its metadata."
+        ) from None
+    return replace(source, tensors=tensors)
+
+
 def _remedy(start: bytes) -> str:
     """What to do about a file that the library refuses, judged by its first bytes."""
     for magic, remedy in _OTHER_FILES.items():
@@ -173,23 +191,19 @@ def byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def write_file(
-    file: BinaryIO, arrays: Mapping[str, Writable], metadata: dict[str, str], checked: bool = True
-) -> None:
-    """Write the tensors and the metadata.
+def write_file(file: BinaryIO, arrays: Mapping[str, Writable], metadata: dict[str, str]) -> None:
+    """Write the tensors and the metadata, with checksums of both.
 
-    If `checked`, the metadata also gets checksums of the tensors and of itself. The header is
-    written twice, because those are known only once each tensor has passed through the host.
+    The header is written twice, because those are known only once each tensor has passed through
+    the host.
     """
     entries = _header_entries(arrays)
     of_tensors = dict.fromkeys(entries, checksum(b""))
     of_metadata = {key: checksum(text.encode()) for key, text in metadata.items()}
 
     def header() -> bytes:
-        notes = dict(metadata)
-        if checked:
-            checksums = {"metadata": of_metadata, "tensors": of_tensors}
-            notes[CHECKSUMS_KEY] = json.dumps(checksums, separators=(",", ":"))
+        checksums = {"metadata": of_metadata, "tensors": of_tensors}
+        notes = metadata | {CHECKSUMS_KEY: json.dumps(checksums, separators=(",", ":"))}
         content = {METADATA: notes} | entries
         text = json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode()
         return text + b" " * (-len(text) % 8)  # The tensors start at a multiple of 8 bytes.

@@ -21,10 +21,13 @@ def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
     return codes
 
 
-def pack_words(values: np.ndarray) -> np.ndarray:
-    """Integers from -8 to 7 as compressed-tensors holds them: plus 8, and eight to an int32."""
-    codes = _padded(values.astype(np.int8) + 8, multiple=8)
-    return np.ascontiguousarray(pack_nibbles(codes)).view(np.int32)
+def pack_words(values: np.ndarray, bits: int) -> np.ndarray:
+    """Signed integers of 4 or 8 bits as compressed-tensors holds them: unsigned, and in int32."""
+    offset = np.uint8(1 << (bits - 1))
+    codes = _padded(values.astype(np.int8).view(np.uint8) + offset, multiple=32 // bits)
+    if bits == 4:
+        codes = pack_nibbles(codes)
+    return np.ascontiguousarray(codes).view(np.int32)
 
 
 def unpack_words(words: np.ndarray, bits: int, length: int) -> np.ndarray:

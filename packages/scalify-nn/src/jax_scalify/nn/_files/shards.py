@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from jax_scalify.nn._files.container import RECIPROCAL_KEY, Source, open_file
+from jax_scalify.nn._files.container import RECIPROCAL_KEY, Source, open_file, with_checksums
 from jax_scalify.nn._files.limit import read_within_limit
 
 INDEX = "model.safetensors.index.json"
@@ -105,7 +105,7 @@ def _merge(index: Path, shards: list[Source], homes: dict[str, Source]) -> Sourc
     """All shards as one source. A tensor that is in `homes` is taken only from that shard."""
     tensors = {}
     for shard in shards:
-        for name, tensor in shard.tensors.items():
+        for name, tensor in with_checksums(shard).tensors.items():
             if homes.get(name, shard) is not shard:
                 continue
             if name in tensors:
