@@ -8,7 +8,7 @@ from jax import lax
 from support import error, normal, value
 
 import jax_scalify as jsa
-from jax_scalify.fp8._compress import statistics
+from jax_scalify.fp8._compress import statistics, weight
 
 
 def compress(forward, params, batches, format="int4", **options):
@@ -116,9 +116,13 @@ def test_a_tied_embedding_stays_when_tokens_are_a_list_and_the_report_says_why(l
         assert line in said
 
 
-def test_statistics_that_are_too_wide_to_keep_give_the_same_weights(monkeypatch):
-    params, x = [normal(0, 64, 32), normal(3, 64, 32)], normal(1, 2048, 64)
-    kept = compress(lambda p, x: (x @ p[0], x @ p[1]), params, [x], block=32)
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [32, "channel"])
+def test_the_ways_of_saving_memory_give_the_same_weights(monkeypatch, block):
+    params, x = [normal(0, 64, 200), normal(3, 64, 200)], normal(1, 2048, 64)
+    usual = compress(lambda p, x: (x @ p[0], x @ p[1]), params, [x], block=block)
     monkeypatch.setattr(statistics, "_WIDEST_KEPT", 0)
-    freed = compress(lambda p, x: (x @ p[0], x @ p[1]), params, [x], block=32)
-    np.testing.assert_array_equal(value(kept[1]), value(freed[1]))
+    monkeypatch.setattr(weight, "_PANEL", 1)
+    monkeypatch.setattr(weight, "_ROWS_AT_A_TIME", 24)
+    frugal = compress(lambda p, x: (x @ p[0], x @ p[1]), params, [x], block=block)
+    assert error(frugal[1], usual[1]) < 1e-6

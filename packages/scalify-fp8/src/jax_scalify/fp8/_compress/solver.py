@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
@@ -31,7 +32,7 @@ class Factor(NamedTuple):
     """`lower` is R', and `start` is inv(R) Y'(X - Y) W, both in the order of rounding."""
 
     lower: jax.Array
-    start: jax.Array | None
+    start: jax.Array | np.ndarray | None
 
 
 # The steps to a factor are compiled apart, so that each square array is freed before the next is
@@ -94,9 +95,10 @@ def solve(
     Without `scales`, one for each entry, each group is rounded under every candidate, and keeps the
     one of least loss.
     """
-    start = factored.start
-    if start is None:
+    if factored.start is None:
         start = jnp.zeros_like(w)
+    else:
+        start = jnp.asarray(factored.start)
 
     def step(errors: jax.Array, first: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         rows = partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=group)

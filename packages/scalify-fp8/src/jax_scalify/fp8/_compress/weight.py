@@ -10,6 +10,7 @@ from jax_scalify import ScaledArray, internal
 from jax_scalify.fp8._compress import solver
 from jax_scalify.fp8._compress.grids import Grid
 from jax_scalify.fp8._compress.matrices import Matrix
+from jax_scalify.fp8._compress.memory import trim_heap
 from jax_scalify.fp8._compress.statistics import Statistics
 from jax_scalify.internal import blocks as geometry
 
@@ -19,6 +20,8 @@ _LONGEST_GROUP = 256
 _GROUP = 128
 # The blocks of so many rows are found at a time, which bounds the memory for their indices.
 _ROWS_AT_A_TIME = 256
+# Columns do not affect each other, so the solver takes about so many entries at a time.
+_PANEL = 2**21
 
 
 class Weight:
@@ -67,22 +70,28 @@ class Weight:
             self._search(w, importance, blocks, sizes)
         else:
             order, size = _padded(groups, groups.shape[1])
-        factored = statistics.factor(w, order, self._damping)
+        trim_heap(w.size)
+        lower, start = statistics.factor(w, order, self._damping)
 
         is_real = order >= 0
-        given = None
-        if groups is None:
-            given = self._scales.ravel()[blocks[order]]
-            given[~is_real] = 1
-        found, scales = solver.solve(
-            w[order] * is_real[:, None], factored, given, self._outer, grid=self._grid, group=size
-        )
-        del factored, given
-        if groups is not None:
-            self._scales.ravel()[blocks[groups[:, 0]]] = scales
-        w[order[is_real]] = np.asarray(found)[is_real]
-        self._codes.ravel()[positions] = self._grid.codes(w).astype(self._codes.dtype)
-        self.values.ravel()[positions] = w * self._scales.ravel()[blocks]
+        width = max(_PANEL // len(order), _GROUP)
+        for first in range(0, w.shape[1], width):
+            panel = np.s_[:, first : first + width]
+            values, own_blocks, places = w[panel], blocks[panel], positions[panel]
+            given = None
+            if groups is None:
+                given = self._scales.ravel()[own_blocks[order]]
+                given[~is_real] = 1
+            factored = solver.Factor(lower, None if start is None else np.asarray(start)[panel])
+            arranged = values[order] * is_real[:, None]
+            found, scales = solver.solve(
+                arranged, factored, given, self._outer, grid=self._grid, group=size
+            )
+            if groups is not None:
+                self._scales.ravel()[own_blocks[groups[:, 0]]] = scales
+            values[order[is_real]] = np.asarray(found)[is_real]
+            self._codes.ravel()[places] = self._grid.codes(values).astype(self._codes.dtype)
+            self.values.ravel()[places] = values * self._scales.ravel()[own_blocks]
         self._done[positions] = True
         self._missing -= positions.size
 
