@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from functools import partial
 from operator import itemgetter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,7 @@ class MatmulOperands(Operands):
 
         counts = self._matrix_counts
         is_member = np.isin(np.arange(math.prod(counts)), matrix.members).reshape(counts)
-        factors = [is_member, self._matrix_labels]
+        factors: list[Any] = [is_member, self._matrix_labels]
         factors += [np.ones([x.shape[axis] for axis in shared + others], bool), labels]
         if live is not None:
             factors += [live, self._row_labels]
