@@ -173,3 +173,11 @@ def test_offline_a_missing_licence_is_no_error_and_missing_weights_are(quantize,
     assert "Written" in quantize("someone/tiny", "first", "--format", "int4")
     (folder / "model.safetensors").unlink()
     assert "the hub did not give it" in quantize("someone/tiny", "out", "--format", "int4", status=2)
+
+
+def test_groups_that_no_engine_runs_must_be_asked_for(quantize, tmp_path):
+    write_model(tmp_path / "model", SMALL | {"hidden_size": 48, "num_hidden_layers": 1})
+    said = quantize("model", "out", "--format", "int4", status=2)
+    assert "vLLM and SGLang" in said and "--format fp8 or int8, or --group-size 16" in said
+    assert "Neither vLLM nor SGLang" in quantize("model", "out", "--format", "int4", "--group-size", "16")
+    assert jsa.nn.load("out")["model.layers.0.mlp.up_proj.weight"].block_shape == (1, 16)

@@ -8,16 +8,19 @@ import os
 import subprocess
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from exchange_support import PROSE, TINY, TOKENIZER, figures, tiny_tensors
+from exchange_support import CHATTY, PROSE, TINY, TOKENIZER, figures, reference_logits, tiny_tensors, write_chat_model
 from scipy.special import log_softmax
 from support import error, value
 
 import jax_scalify as jsa
-from jax_scalify.nn._quantize import command, llama
-from jax_scalify.nn._quantize.architecture import Architecture
+from jax_scalify._cli.entry import main
+from jax_scalify.nn._llama.chat import Chat
+from jax_scalify.nn._llama.files import ModelFiles
+from jax_scalify.nn._quantize import command
 
 PYTHON = os.environ.get("SCALIFY_CLIENT_PYTHON")
 pytestmark = [
@@ -51,9 +54,9 @@ def client(*jobs):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def run(root):
+def run(root, *jobs):
     np.save(root / "tokens.npy", TOKENS)
-    client("run", root)
+    client("run", root, *jobs)
     assert {file.parent.name: file.read_text() for file in root.glob("*/error.txt")} == {}
     return {file.parent.name: np.load(file) for file in root.glob("*/logits.npy")}
 
@@ -63,7 +66,7 @@ def load_with(folder, **options):
 
 
 def test_each_exported_layout_gives_our_logits(tmp_path):
-    original, model, expected = tiny_tensors(), Architecture.from_config(TINY), {}
+    original, expected = tiny_tensors(), {}
 
     def quantized(storage, blocks, include=lambda name, x: "_proj" in name, tensors=original):
         return jsa.quantize(tensors, storage, block_shape=blocks, include=include)
@@ -72,7 +75,7 @@ def test_each_exported_layout_gives_our_logits(tmp_path):
         config = TINY | {"torch_dtype": dtype}
         jsa.nn.export(tmp_path / name, tensors, config, max_shard_bytes=200_000, strict=False, **options)
         plain = {key: np.asarray(x).astype(seen if "_proj" in key else np.float32) for key, x in tensors.items()}
-        expected[name] = llama.logits(model, jsa.asarray(plain, jnp.float32), TOKENS), tolerance
+        expected[name] = reference_logits(plain, TOKENS[0])[None], tolerance
 
     for name, (storage, blocks, options) in LAYOUTS.items():
         tensors = quantized(storage, blocks)
@@ -107,8 +110,7 @@ def test_we_read_the_clients_files_and_it_confirms_the_commands_figures(tmp_path
 
     ours = {}
     for folder in list(models.iterdir()):
-        model = Architecture.from_config(json.loads((folder / "config.json").read_text()))
-        ours[folder.name] = llama.logits(model, jsa.nn.load(folder), TOKENS)
+        ours[folder.name] = jax.jit(jsa.nn.Llama.__call__)(jsa.nn.Llama.load(folder), TOKENS)
         (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
         load_with(folder, dtype="float32")
     text.write_text(PROSE[:48])
@@ -134,3 +136,23 @@ def test_we_read_the_clients_files_and_it_confirms_the_commands_figures(tmp_path
         close, near = {"nvfp4": (0.005, 0.02), "int8": (0.02, 0.25)}.get(name, (1e-4, 1e-3))
         np.testing.assert_allclose([before[1], after[1]], perplexities, rtol=close, err_msg=name)
         np.testing.assert_allclose(after[2], (np.exp(p) * (p - q)).sum(-1).mean(), rtol=near, err_msg=name)
+
+
+def test_a_tuned_folder_gives_our_logits_and_our_tokens(tmp_path):
+    model, root = write_chat_model(tmp_path / "model", CHATTY | {"num_hidden_layers": 1}), tmp_path / "models"
+    roles = "system", "user", "assistant"
+    chats = [[{"role": r, "content": f" {r} é\n{n}12 "} for r in roles[n % 2 :]] for n in range(4)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    root.mkdir()
+    tuned = root / "tuned"
+    flags = "--lora", "--steps", "2", "--learning-rate", "0.01"
+    assert main(["finetune", str(model), str(tmp_path / "chats.jsonl"), str(tuned), *flags]) == 0
+    (tuned / "chats.json").write_text(json.dumps(chats))
+
+    found = run(root, "chats", tuned)["tuned"][0]
+    config = json.loads((model / "config.json").read_text())
+    before, after = (reference_logits(jsa.nn.load(folder), TOKENS[0], config) for folder in (model, tuned))
+    assert error(found, after) < 1e-5 < 0.01 < error(found, before)
+    chat = Chat(ModelFiles.find(str(tuned)), config["vocab_size"])
+    ours = [[chat.prompt(messages[:-1]), chat.example(messages, 128)[0].tolist()] for messages in chats]
+    assert ours == json.loads((tuned / "chat_tokens.json").read_text())

@@ -134,6 +134,14 @@ class Architecture:
             "mlp.down_proj": (self.width, self.hidden),
         }
 
+    def fused_matrices(self) -> list[tuple[int, int]]:
+        """The same for the matrices of a serving engine, which joins the layers in `FUSED`."""
+        shapes = self.matrices()
+        return [
+            (sum(shapes[name][0] for name in names), shapes[names[0]][1])
+            for names in FUSED.values()
+        ]
+
     def block_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors of a block, by their names after its prefix."""
         matrices = self.matrices()

@@ -60,7 +60,7 @@ def _make_parser() -> argparse.ArgumentParser:
         "--group-size",
         type=integer(2),
         metavar="N",
-        help="of int4 (default: 128, or the largest power of two that fits)",
+        help="of int4 (default: the longest of 128, 64 and 32 that fits)",
     )
     parser.add_argument(
         "--activations",

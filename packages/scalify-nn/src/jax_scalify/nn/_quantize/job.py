@@ -13,6 +13,7 @@ from rich.progress import track
 
 from jax_scalify.nn._commands import about
 from jax_scalify.nn._engines.layouts import half_dtype
+from jax_scalify.nn._engines.serving import int4_support
 from jax_scalify.nn._engines.settings import quantization_config
 from jax_scalify.nn._files.container import byte_count
 from jax_scalify.nn._gguf.file import Layout
@@ -50,11 +51,10 @@ def run(args: argparse.Namespace) -> None:
         config = files.config()
         model = Architecture.from_config(config)
         target = Target.choose(args.format, args.group_size, model, half_dtype(config))
-        output = _output(args, draft, files, model)
+        output = _output(args, draft, files, model, target)
         measured, windows = _windows(args, files.tokenizer(), model, held_out, calibration)
-        _refuse_quantized(
-            quantization_config(files.folder)
-        )  # which the files just fetched may show
+        # The files that were just fetched may show it too.
+        _refuse_quantized(quantization_config(files.folder))
         with files.weights(model) as original:
             if original.quantized:
                 _refuse_quantized({"quant_method": repr(original.quantized[0])})
@@ -73,8 +73,22 @@ def run(args: argparse.Namespace) -> None:
     print(f"{'After':8}{size_after / 1e6:12,.2f}{found.after:14.3f}{found.divergence:16.6f}")
     layout = "for llama.cpp" if args.is_gguf else "in the compressed-tensors layout"
     print(f"\nWritten {layout}: {args.out}")
+    _advise(args, model, target)
+
+
+def _advise(args: argparse.Namespace, model: Architecture, target: Target) -> None:
+    """Say what an engine needs for this folder, or lacks."""
     if args.format == "nvfp4" and target.half != jnp.bfloat16:
         print('Transformers decodes NVFP4 to bfloat16, so load it with dtype="bfloat16".')
+    untiled = int4_support(model.fused_matrices()).untiled
+    if not target.has_engines_group:
+        print(f"Neither vLLM nor SGLang runs groups of {target.group}; they take 32, 64 or 128.")
+    elif untiled and args.format in ("int4", "int8") and not args.activations:
+        outputs, inputs = untiled[0]
+        print(
+            f"vLLM runs it. SGLang has no kernel for integer matrices of {outputs} x {inputs}, so "
+            "use --format fp8 for that engine."
+        )
 
 
 def _refuse_quantized(settings: dict[str, Any]) -> None:
@@ -86,10 +100,10 @@ def _refuse_quantized(settings: dict[str, Any]) -> None:
 
 
 def _output(
-    args: argparse.Namespace, draft: Path, files: ModelFiles, model: Architecture
+    args: argparse.Namespace, draft: Path, files: ModelFiles, model: Architecture, target: Target
 ) -> Output:
     if not args.is_gguf:
-        return Folder(draft, files, model, args.activations)
+        return Folder(draft, files, model, args.activations, strict=target.has_engines_group)
     layout = Layout(model, args.format)
     title = files.name or files.folder.resolve().name
     return Gguf(draft, layout, Chat(files, model.vocabulary), title)

@@ -56,12 +56,18 @@ class Folder:
     """A folder in the compressed-tensors layout. Its parts wait on disk until all are there."""
 
     def __init__(
-        self, draft: Path, files: ModelFiles, model: Architecture, activations: str | None
+        self,
+        draft: Path,
+        files: ModelFiles,
+        model: Architecture,
+        activations: str | None,
+        strict: bool,
     ) -> None:
         self._draft = draft
         self._files = files
         self._model = model
         self._activations = activations
+        self._strict = strict
         self._parts: list[Path] = []
 
     def add(self, tensors: Tensors) -> None:
@@ -73,7 +79,8 @@ class Folder:
         for part in self._parts:
             tensors |= load(part)
             part.unlink()
-        export(self._draft, tensors, self._files.config(), activations=self._activations)
+        config = self._files.config()
+        export(self._draft, tensors, config, activations=self._activations, strict=self._strict)
         self._files.copy_companions(self._draft)
         return open_weights(self._draft, self._model)
 

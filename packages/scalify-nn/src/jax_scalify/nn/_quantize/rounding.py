@@ -16,6 +16,7 @@ import numpy as np
 import jax_scalify as jsa
 from jax_scalify import ScaledArray, internal
 from jax_scalify.nn._engines.scales import NVFP4_GROUP
+from jax_scalify.nn._engines.serving import MARLIN_GROUPS, int4_support
 from jax_scalify.nn._gguf.blocks import BLOCK
 from jax_scalify.nn._llama.architecture import FUSED, Architecture
 from jax_scalify.nn._llama.blocks import arrays_of, transposed
@@ -23,7 +24,6 @@ from jax_scalify.nn._quantize import layers
 from jax_scalify.nn._quantize.layers import INT8_MAX, Tensors
 from jax_scalify.nn._transformer import TransformerBlock
 
-_USUAL_GROUP = 128
 _SMALLEST_GROUP = 8
 _WHOLE_ROW = -1
 _CODE_RANGES = {"int4": (-8, 7), "int8": (-INT8_MAX, INT8_MAX)}
@@ -54,25 +54,40 @@ class Target:
             return cls("e4m3", _WHOLE_ROW, half)
         if name == "int8":
             return cls("int8", _WHOLE_ROW, half)
-        widths = sorted({inputs for _, inputs in model.matrices().values()})
-        fitting = math.gcd(_USUAL_GROUP, *widths)
         if name == "nvfp4":
             group = NVFP4_GROUP
-        elif group is None:
-            group = max(fitting, _SMALLEST_GROUP)
-        if any(width % group for width in widths):
-            remedy = "--format fp8 or int8"
-            if name == "int4" and fitting >= _SMALLEST_GROUP:
-                remedy = f"--group-size {fitting}"
-            raise ValueError(
-                f"its layers have {widths} inputs, which groups of {group} do not divide. Use "
-                f"{remedy}."
-            )
-        return cls(name, group, half)
+        return cls(name, _fitting_group(name, group, model), half)
 
     @property
     def is_by_row(self) -> bool:
         return self.group == _WHOLE_ROW
+
+    @property
+    def has_engines_group(self) -> bool:
+        """False if `--group-size` has asked for groups that neither vLLM nor SGLang takes."""
+        return self.format != "int4" or self.group in MARLIN_GROUPS
+
+
+def _fitting_group(name: str, asked: int | None, model: Architecture) -> int:
+    """The group that was asked for, or else the longest that the engines run."""
+    shapes = model.fused_matrices()
+    widths = sorted({inputs for _, inputs in shapes})
+    served = int4_support(shapes).groups
+    if asked is None and served:
+        return served[0]
+    if asked is not None and not any(width % asked for width in widths):
+        return asked
+
+    cause = f"groups of {asked} do not divide"
+    if asked is None:
+        cause = "the groups of vLLM and SGLang, of 32, 64 or 128, do not divide"
+    remedy = "--format fp8 or int8"
+    longest = math.gcd(max(MARLIN_GROUPS), *widths)
+    if name == "int4" and served:
+        remedy = f"--group-size {served[0]}"
+    elif name == "int4" and longest >= _SMALLEST_GROUP:
+        remedy += f", or --group-size {longest} for Transformers and Scalify alone"
+    raise ValueError(f"its layers have {widths} inputs, which {cause}. Use {remedy}.")
 
 
 def rounded(model: Architecture, tensors: Tensors, target: Target) -> Iterator[Tensors]:
