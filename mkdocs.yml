@@ -19,6 +19,7 @@ nav:
       - fp8.md
       - fuse.md
       - optimizers.md
+      - language-models.md
       - fine-tuning.md
       - layers.md
       - devices.md

@@ -14,8 +14,12 @@ from . import llama, roofline
 from .tables import costliest, header, row
 from .timing import interleave, peak_bytes, ratio
 
-DEFAULT = "fp32 bf16 flax-fp8 qwix-fp8 bf16+autocast bf16+row bf16+block scalify scalify+autocast".split()  # noqa: SIM905
-RIVALS = {"scalify+autocast": "flax-fp8", "bf16+autocast": "qwix-fp8", "scalify": "bf16", "bf16+block": "bf16"}
+DEFAULT = [
+    *("fp32", "bf16", "flax-fp8", "qwix-fp8"),
+    *("bf16+autocast", "bf16+row", "bf16+block"),
+    *("scalify", "scalify+fuse", "scalify+autocast"),
+]
+RIVALS = {"scalify+autocast": "flax-fp8", "bf16+autocast": "qwix-fp8", "scalify+fuse": "bf16", "bf16+block": "bf16"}
 KINDS = "GEMM 32", "GEMM 16", "GEMM 8", "GEMM 4", "attention", "other"
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,7 +62,7 @@ class Layer(nn.Module):
         x = norm()(h)
         q, k, v = (dense(n * c.width // c.heads)(x).reshape(*x.shape[:2], n, -1) for n in (c.heads, c.groups, c.groups))
         q, k = _rotary(q), _rotary(k)
-        if c.attention == "cudnn":  # which JAX refuses to trace in float32
+        if c.attention == "cudnn":  # which takes no float32
             q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=c.attention)  # type: ignore
         h += dense(c.width)(attended.astype(h.dtype).reshape(h.shape))
@@ -104,9 +104,15 @@ def training(model: nn.Module, recipe: str | None = None, scaled: bool = False) 
         logits = model.apply(variables, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
+    converted = loss
+    if recipe == "fuse":
+        converted = jsa.ops.fuse(loss)
+    elif recipe:
+        converted = jsa.fp8.autocast(loss, recipe)
+
     def step(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
         variables, moments = state
-        value, grads = jax.value_and_grad(jsa.fp8.autocast(loss, recipe) if recipe else loss)(variables, batch)
+        value, grads = jax.value_and_grad(converted)(variables, batch)
         updates, moments = optimizer.update(grads["params"], moments, variables["params"])
         # Flax's FP8 hands its new scales back as the gradient of a second collection.
         return ({**grads, "params": optax.apply_updates(variables["params"], updates)}, moments), value
@@ -128,19 +134,24 @@ def _with_qwix(model: nn.Module) -> nn.Module:
 
 
 def contender(name: str, config: Config) -> Training | None:
-    """A peer, or "fp32", "bf16" or "scalify" and after a plus "autocast" or a recipe. None if it is not installed."""
+    """A peer, or "fp32", "bf16" or "scalify" and after a plus "fuse", "autocast" or a recipe.
+
+    It is None if it is not installed. Only the models that are edited by hand get the attention that `config` names.
+    """
     bf16 = Llama(config, jnp.bfloat16)
     if name == "flax-fp8":
         return training(Llama(config, jnp.bfloat16, nn.Fp8DirectDotGeneralOp))
     if name == "qwix-fp8":
         return training(_with_qwix(bf16)) if importlib.util.find_spec("qwix") else None
     base, _, recipe = name.partition("+")
-    model = bf16 if base == "bf16" else Llama(config)
+    if name != "bf16":
+        config = replace(config, attention="xla")
+    model = Llama(config, jnp.bfloat16 if base == "bf16" else jnp.float32)
     return training(model, "token" if recipe == "autocast" else recipe, scaled=base == "scalify")
 
 
 def contender_names() -> list[str]:
-    recipes = ["autocast", *(name for name in jsa.fp8.Recipe.names() if name not in ("token", "delayed"))]
+    recipes = ["fuse", "autocast", *(name for name in jsa.fp8.Recipe.names() if name not in ("token", "delayed"))]
     bases = ["fp32", "bf16", "scalify"]
     return [*bases, "flax-fp8", "qwix-fp8", *(f"{base}+{recipe}" for base in bases for recipe in recipes)]
 
