@@ -30,10 +30,11 @@ LAYERS = {
         _plugins
         typing _pytree _misuse _paths
         _array
-        _aliases _config _dtypes _blocks _pow2 _probes _compat _kinds _spare_bits _pickles _thresholds _keywords
+        _aliases _config _dtypes _blocks _pow2 _probes _compat _kinds _spare_bits _pickles _thresholds _keywords _gauges
     """,
     "ops": """
         __init__ families internal _plugin
+        _check _monitor
         _report _axis_scaler _casting _custom_scale _debugging _rescaling _backward _fuse
         _observe _rules _cpu _experts
         _products _program _attention
@@ -49,7 +50,7 @@ LAYERS = {
     "nn": """
         __init__ _plugin
         _quantize _finetune _generate
-        _train _gguf
+        _train _gguf _keras
         _llama
         _checkpoint _optimizer _transformer _rotary _attention _cache _mlp _conv _linear _norm _dropout _loss
         _engines

@@ -20,6 +20,7 @@ DEFAULT = [
     *("scalify", "scalify+fuse", "scalify+autocast"),
 ]
 RIVALS = {"scalify+autocast": "flax-fp8", "bf16+autocast": "qwix-fp8", "scalify+fuse": "bf16", "bf16+block": "bf16"}
+RIVALS |= {f"{name}+monitor": name for name in ("scalify", "scalify+autocast", "fp32+autocast")}
 KINDS = "GEMM 32", "GEMM 16", "GEMM 8", "GEMM 4", "attention", "other"
 
 
@@ -67,7 +68,7 @@ class Run:
 
     def __call__(self) -> Any:
         self.state, loss = self.compiled(self.state, self.batch)
-        self.losses.append(loss)
+        self.losses.append(jax.tree.leaves(loss)[0])
         return self.state
 
 

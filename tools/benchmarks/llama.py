@@ -133,11 +133,22 @@ def _with_qwix(model: nn.Module) -> nn.Module:
     return qwix.quantize_model(model, qwix.QtProvider([rule]))
 
 
+def _monitored(watched: Any) -> Training:
+    def step(state: Any, batch: jax.Array) -> tuple[Any, Any]:
+        (state, loss), numerics = jsa.ops.monitor(watched.step)(state, batch)
+        return state, (loss, numerics)
+
+    return Training(step, watched.start)
+
+
 def contender(name: str, config: Config) -> Training | None:
     """A peer, or "fp32", "bf16" or "scalify" and after a plus "fuse", "autocast" or a recipe.
 
+    With "+monitor" at its end, it returns its numerics beside its loss.
     It is None if it is not installed. Only the models that are edited by hand get the attention that `config` names.
     """
+    if name.endswith("+monitor"):
+        return _monitored(contender(name.removesuffix("+monitor"), config))
     bf16 = Llama(config, jnp.bfloat16)
     if name == "flax-fp8":
         return training(Llama(config, jnp.bfloat16, nn.Fp8DirectDotGeneralOp))
@@ -153,7 +164,8 @@ def contender(name: str, config: Config) -> Training | None:
 def contender_names() -> list[str]:
     recipes = ["fuse", "autocast", *(name for name in jsa.fp8.Recipe.names() if name not in ("token", "delayed"))]
     bases = ["fp32", "bf16", "scalify"]
-    return [*bases, "flax-fp8", "qwix-fp8", *(f"{base}+{recipe}" for base in bases for recipe in recipes)]
+    ours = [*bases, *(f"{base}+{recipe}" for base in bases for recipe in recipes)]
+    return [*ours, "flax-fp8", "qwix-fp8", "scalify+monitor", "scalify+autocast+monitor", "fp32+autocast+monitor"]
 
 
 def tokens(config: Config) -> jax.Array:

@@ -3,7 +3,7 @@
 import enum
 import threading
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import jax
@@ -98,9 +98,17 @@ _config = jax.make_user_context(ScalifyConfig())
 # a trace that jit cached on one side must not serve the other.
 tracing = jax.make_user_context(False)
 
+# True while `check` traces its reference, in which Scalify's own functions round nothing.
+unrounded = jax.make_user_context(False)
+
+# True while `check` or `report` traces a function. It outranks the function's own settings.
+rounding_as_gpu = jax.make_user_context(False)
+
 
 def current_config() -> ScalifyConfig:
     """The settings in force on this thread."""
+    if rounding_as_gpu.value:
+        return replace(_config.value, gpu_rounding=True)
     return _config.value
 
 

@@ -14,10 +14,13 @@ Selectors = Selector | Sequence[Selector]
 def path_matches(pattern: str, path: str) -> bool:
     """Whether `pattern` is a run of whole names in `path`.
 
-    Names lie between `/` or `.`, and take shell wildcards.
+    Names lie between `/` or `.`, and take shell wildcards. After a leading `^`, the run must begin
+    the path.
     """
-    wanted, names = _names(pattern), _names(path)
+    wanted, names = _names(pattern.removeprefix("^")), _names(path)
     starts = range(len(names) - len(wanted) + 1)
+    if pattern.startswith("^"):
+        starts = starts[:1]
     return any(all(map(fnmatch.fnmatchcase, names[start:], wanted)) for start in starts)
 
 

@@ -5,6 +5,7 @@ A probe has no result, so it cannot change what the program computes.
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -104,6 +105,11 @@ def unobserved() -> Iterator[None]:
     """A block or function whose operations are bookkeeping, and get no rows in a report."""
     with jax.named_scope(HIDDEN) if observing.value else contextlib.nullcontext():
         yield
+
+
+def is_users_scope(name: str) -> bool:
+    """Whether the user named a scope, and neither Scalify nor JAX."""
+    return not re.fullmatch(rf"{OWN_SCOPE}\w+|jit\(.*\)", name)
 
 
 def label_scope(**labels: str | int | None) -> str:

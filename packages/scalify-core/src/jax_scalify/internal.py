@@ -5,12 +5,13 @@ This module is not a public API: its names hold for one minor version.
 
 from . import _blocks as blocks
 from . import _compat as compat
+from . import _gauges as gauges
 from . import _kinds as kinds
 from . import _probes as probes
 from . import _thresholds as thresholds
 from ._array import assemble, is_filled, is_scaled, unscaled_array
 from ._compat import enclosing_transforms
-from ._config import current_config, inside_scalify
+from ._config import current_config, inside_scalify, rounding_as_gpu, unrounded
 from ._dtypes import (
     BFLOAT16,
     FLOAT32,
@@ -45,6 +46,7 @@ from ._probes import label_scope, note_result, note_rounding, observing, unobser
 from ._rules.scaling import at_scale
 from ._storage import cache_writes, rounding, shards
 from ._storage.bfloat16 import as_on_gpu, in_16_bits, to_bfloat16
+from ._storage.construct import holding_exactly
 from ._storage.dither import mix, positions
 from ._storage.layers import Layer
 from ._storage.narrowing import (
@@ -100,6 +102,8 @@ __all__ = [
     "fills_range",
     "fit",
     "float_scale",
+    "gauges",
+    "holding_exactly",
     "in_16_bits",
     "inside_scalify",
     "is_activation",
@@ -140,6 +144,7 @@ __all__ = [
     "result_storage",
     "round_mantissa",
     "rounding",
+    "rounding_as_gpu",
     "scalar_query",
     "scale_factors",
     "scale_for",
@@ -154,6 +159,7 @@ __all__ = [
     "trace",
     "tuned",
     "unobserved",
+    "unrounded",
     "unscaled",
     "unscaled_array",
     "unscaled_data",

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from .. import _compat
 from ..typing import AnyJaxpr, Atom, Operand
+from .sources import users_line
 
 T = TypeVar("T")
 Apply = Callable[[JaxprEqn, list[Operand]], Sequence[Operand]]
@@ -44,14 +45,14 @@ class Site:
     @property
     def source(self) -> str:
         """The user's `file:line`."""
-        if self.origin is not None:
-            # JAX's summary reads "file:line:column (function)".
-            location = source_info_util.summarize(self.origin.source_info).rsplit(" (", 1)[0]
-            if location:
-                return location.rsplit(":", 1)[0]
-        if self.parent is not None:
-            return self.parent.source
-        return "<unknown>"
+        return users_line(self._origins())
+
+    def _origins(self) -> Iterator[JaxprEqn]:
+        site: Site | None = self
+        while site is not None:
+            if site.origin is not None:
+                yield site.origin
+            site = site.parent
 
     def enter(self, eqn: JaxprEqn) -> "Site":
         """The site of `eqn`, which stands inside this one."""

@@ -11,9 +11,17 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from .. import _blocks, _paths
-from .._array import ScaledArray, assemble, is_scaled, is_unscaled, raw_scale
+from .._array import (
+    ScaledArray,
+    assemble,
+    is_scaled,
+    is_unscaled,
+    raw_scale,
+    unscaled_array,
+    with_leaves,
+)
 from .._blocks import Blocks
-from .._config import Pow2RoundMode, current_config, inside_scalify
+from .._config import Pow2RoundMode, current_config, inside_scalify, unrounded
 from .._dtypes import (
     FLOAT16,
     FLOAT32,
@@ -192,11 +200,15 @@ def quantize(
             options = {}
             if key is not None:
                 options["key"] = jax.random.fold_in(key, index)
-            y = store(_values_to_store(x), own or None, **options)
+            values = _values_to_store(x)
+            y = store(values, own or None, **options)
             # Only the format knows whether its data fills its range. Float32 data cannot record
             # that.
             filled = y._filled or y._data.dtype.itemsize >= 4
-            return [agreed(assemble(y._data, y._scale, x.dtype, y.block_shape, filled, y._levels))]
+            y = agreed(assemble(y._data, y._scale, x.dtype, y.block_shape, filled, y._levels))
+            if unrounded.value:
+                return [holding_exactly(y, values)]
+            return [y]
 
         if key is None:
             return differentiable(lambda x: stored(x, None), _identity, x)[0]
@@ -210,6 +222,22 @@ def quantize(
             _warn_if_wiped_out(leaves[index], y)
     new_leaves = [results.get(owner, x) for owner, x in zip(keys, leaves, strict=True)]
     return with_leaves_tied(tree, new_leaves)
+
+
+def holding_exactly(like: ScaledArray, values: jax.Array) -> ScaledArray:
+    """Float32 `values` under a scale of 1, which a function sees as it sees `like`.
+
+    The result has the pytree structure of `like` where it can, since shardings and loops ask for
+    that.
+    """
+    if is_unscaled(like):
+        return unscaled_array(values, like.dtype)
+    if like._levels is not None or is_scaled(like._scale):
+        return assemble(values, jnp.ones((), FLOAT32), like.dtype)
+    ones = jnp.ones(like._scale.shape, FLOAT32)
+    if like._dtype is None:
+        return assemble(values, ones, like.dtype, like.block_shape)
+    return with_leaves(like, values, ones)
 
 
 def _check_has_arrays(leaves: list[Leaf]) -> None:

@@ -1,7 +1,7 @@
 """Storing the results of a call: state as its argument was, and any other as its true values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -21,7 +21,15 @@ from .._array import (
 )
 from .._compat import is_partial_sum
 from .._config import current_config
-from .._dtypes import FLOAT16, FLOAT32, has_full_range, is_float, is_float_array, result_storage
+from .._dtypes import (
+    FLOAT16,
+    FLOAT32,
+    has_full_range,
+    is_float,
+    is_float_array,
+    result_storage,
+)
+from .._gauges import monitoring
 from .._interpreter.analysis import Analysis
 from .._interpreter.cache_analysis import in_format, overwritten
 from .._interpreter.state import Following, Storage
@@ -37,6 +45,7 @@ from .._storage.cache_writes import can_overwrite, masks_as_infinities
 from .._storage.dither import Past, dithered, exactly, salt_for
 from .._storage.narrowing import fit
 from .._storage.shards import agreed, axes_to_agree
+from .._storage.updates import watched_state
 from .._thresholds import MASK
 from ..typing import AnyArray, Operand
 
@@ -199,6 +208,8 @@ class Outputs:
             stored = stored._replace(change=self._change(index, y))
         if storage == like._data.dtype:
             stored = _then(stored, lambda x: with_leaves(like, x._data, x._scale))
+        if monitoring.value and past is not None and y.size != 1:
+            stored = _then(stored, partial(watched_state, like, y.wide()))
         is_exact = past is None or (y.size == 1 and y.dtype != storage)
         return Outcome(
             stored,

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._array import ScaledArray, is_scaled
 from .._compat import avals
-from .._config import inside_scalify, tracing
-from .._dtypes import is_float_array
+from .._config import inside_scalify, tracing, unrounded
+from .._dtypes import is_float_array, is_narrow, widen
 from .._interpreter.analysis import Analysis
 from .._interpreter.interpreter import SOURCES, Interpreter
 from .._jaxpr.dataflow import Graph, Node
@@ -17,7 +18,9 @@ from .._jaxpr.tracing import Traced, trace
 from .._jaxpr.walk import primitives_in, rebind, walk
 from .._jaxpr.widener import Widener
 from .._probes import observing
+from .._storage.construct import holding_exactly
 from .._storage.derivatives import differentiable
+from .._storage.narrowing import decode
 from ..typing import AnyArray, Aval, Function, Operand, PyTree
 from .containers import replaced_leaves
 from .modules import keeping_updates
@@ -102,7 +105,8 @@ def _evaluate(
         return walk(traced.jaxpr, [], rebind, traced.consts)
     program = _Program(traced, len(scaled))
     call = _Call(program, scaled, arguments, keywords)
-    return differentiable(call.run_stored, program.run_wide, *scaled, *program.tracers)
+    run = call.run_unrounded if unrounded.value else call.run_stored
+    return differentiable(run, program.run_wide, *scaled, *program.tracers)
 
 
 class _Program:
@@ -174,6 +178,22 @@ class _Call:
         if observing.value:
             note_outcomes(traced, outcomes, self._names)
         return [outcome.array for outcome in outcomes]
+
+    def run_unrounded(self, *inputs: Operand) -> list[AnyArray]:
+        """Run the program in float32 and by no rule. Its results have their usual structure."""
+        args, consts = self._program.split(inputs)
+        values = [decode(x) for x in args]
+        results = walk(self._program.traced.jaxpr, values, Widener().apply, consts)
+        usual = jax.eval_shape(lambda: self.run_stored(*inputs))
+        return [_in_place_of(like, y) for like, y in zip(usual, results, strict=True)]
+
+
+def _in_place_of(like: AnyArray, y: Operand) -> AnyArray:
+    if is_scaled(like):
+        return holding_exactly(like, jnp.asarray(widen(y)))
+    if is_narrow(like.dtype):
+        return jnp.asarray(y).astype(like.dtype)
+    return y
 
 
 def _is_traced_array(x: object) -> bool:

@@ -1,5 +1,6 @@
 """A matmul or convolution as the user sees it, and the selectors that pick some out."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class Operation:
             fused kernel.
         scope: The enclosing named scopes, joined by "/".
         paths: The pytree path of each operand that is part of an argument, such as
-            "blocks/0/mlp/up/weight".
+            "blocks/0/mlp/up/weight", or the path of its Keras variable.
         lhs_shape: The shape of the left operand.
         rhs_shape: The shape of the right operand.
         m: The rows of the left operand, seen as a matrix.
@@ -56,6 +57,8 @@ class Operation:
     stack_size: int = 0
     fused: bool = False
     fusion: str | None = None
+    # Where the operands lie in their pytrees, which selectors match whatever their names are.
+    _positions: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     @property
     def converted(self) -> bool:
@@ -123,7 +126,7 @@ def _selects(selector: Selector, operation: Operation) -> bool:
         chosen = range(operation.stack_size)[_layer_slice(found)]
         if operation.layers.start in chosen and _selects(found["path"], operation):
             return True
-    paths = operation.scope, *operation.paths
+    paths = operation.scope, *operation.paths, *operation._positions
     return any(internal.path_matches(selector, path) for path in paths)
 
 

@@ -30,6 +30,7 @@ def scalify_layers() -> dict[str, Function]:
         nn.MLP,
         nn.GatedMLP,
         nn.MultiHeadAttention,
+        nn.RotaryAttention,
         nn.TransformerBlock,
         nn.relu,
         nn.gelu,

@@ -11,9 +11,11 @@ from ._casting import (
     reduce_precision_on_backward,
     reduce_precision_on_forward,
 )
+from ._check import Check, check
 from ._custom_scale import custom_scale
 from ._debugging import debug_callback_grad, debug_print, debug_print_grad
 from ._fuse.transform import fuse
+from ._monitor import monitor
 from ._report import Report, report
 from ._report.rows import Cause, Measurement, Row, Stored  # noqa: F401 (for pickles)
 from ._rescaling import (
@@ -27,9 +29,11 @@ from ._rescaling import (
 
 __all__ = [
     "AxisScaler",
+    "Check",
     "Report",
     "cast_on_backward",
     "cast_on_forward",
+    "check",
     "custom_scale",
     "debug_callback",
     "debug_callback_grad",
@@ -44,6 +48,7 @@ __all__ = [
     "families",
     "fuse",
     "get_data_scale",
+    "monitor",
     "rebalance",
     "reduce_precision_on_backward",
     "reduce_precision_on_forward",

@@ -8,7 +8,7 @@ from ._cpu.rows import fill_rows, fill_terms
 from ._fuse.attention import attention_fusions, attention_products, is_large_attention
 from ._fuse.experts import expert_fusions
 from ._fuse.fusion import Fusion
-from ._fuse.transform import fused_attention
+from ._fuse.transform import fused_attention, run_fused
 from ._products.bfloat16 import bfloat16_product, fp8_dot
 from ._products.float32 import narrow_dot, scaled_product
 from ._products.geometry import PRIMITIVES, Convolution, Dot, Product, product_of
@@ -35,6 +35,7 @@ from ._program.program import (
     uncrossed,
     views,
 )
+from ._program.switches import switchboard
 
 __all__ = [
     "CUSTOM_DERIVATIVES",
@@ -73,7 +74,9 @@ __all__ = [
     "on_plain_arrays",
     "path_name",
     "product_of",
+    "run_fused",
     "scaled_product",
+    "switchboard",
     "uncrossed",
     "unless_read_once",
     "views",

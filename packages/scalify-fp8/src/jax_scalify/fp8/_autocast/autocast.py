@@ -25,6 +25,7 @@ from jax_scalify.ops.internal import (
     holds_scaled_arrays,
     is_numpy_float,
     on_plain_arrays,
+    run_fused,
 )
 from jax_scalify.typing import Function, PyTree
 
@@ -71,6 +72,8 @@ def autocast(
         )
 
     def run(program: Program) -> PyTree:
+        if internal.unrounded.value:
+            return run_fused(program) if fuse else program.run(Edits())
         chosen = choose(program, recipe)
         _warn_if_idle(fun, chosen.choices.values())
         edits = conversion_edits(chosen, recipe)

@@ -1,16 +1,17 @@
 """The table of edits that turns the chosen products of a program into narrow ones."""
 
-import glob
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_scalify import internal
 from jax_scalify.fp8._autocast.bounds import Bounds
 from jax_scalify.fp8._autocast.choice import Choice, Chosen
+from jax_scalify.fp8._autocast.labels import Labels, product_labels
 from jax_scalify.fp8._autocast.static import CalibratedPeaks, find_slots
 from jax_scalify.fp8._matmul.current import Quantized
 from jax_scalify.fp8._matmul.operands import SharedForm, narrow_for_sharing, rounds_as_quantize
@@ -31,9 +32,8 @@ from jax_scalify.ops.internal import (
     as_array,
     enclosing_equations,
     product_of,
+    switchboard,
 )
-
-_Labels = dict[str, str | int | None]
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Conversion:
         is_weight_narrow: As for `narrow_product`.
         bounds: By side, what gives the magnitude under which that operand is cast.
         read_again: The sides whose operand a later product reads too.
-        labels: What a report shows of the product.
+        labels: What a report, a monitor or a check knows the product by.
     """
 
     recipe: Recipe
@@ -56,7 +56,7 @@ class _Conversion:
     is_weight_narrow: bool = False
     bounds: dict[int, Callable[[Step], jax.Array | None]] = field(default_factory=dict)
     read_again: set[int] = field(default_factory=set)
-    labels: _Labels = field(default_factory=dict)
+    labels: Labels = field(default_factory=dict)
 
     def __call__(self, step: Step) -> list[jax.Array]:
         if internal.current_site().in_jvp_rule:  # where a product of tangents must stay linear
@@ -74,6 +74,9 @@ class _Conversion:
                 is_weight_known=self.is_weight_known,
                 is_weight_narrow=self.is_weight_narrow,
             )
+        if switchboard.value is not None and self.labels:
+            is_narrow = switchboard.value.is_narrow(self.labels["selector"], self.labels["line"])
+            return [jnp.where(is_narrow, y, *step.as_written())]
         return [y]
 
     def _bound(self, step: Step, side: int) -> jax.Array | None:
@@ -106,9 +109,10 @@ class _Conversion:
 def conversion_edits(chosen: Chosen, recipe: Recipe) -> Edits:
     """The edits that convert the chosen products, and the rules of their custom derivatives."""
     conversions = {}
+    labels = product_labels(chosen)
     for node, choice in chosen.choices.items():
         if choice.operation.converted:
-            conversions[node] = _conversion(recipe, choice)
+            conversions[node] = _conversion(recipe, choice, labels[node])
     edits = _table(conversions)
 
     if recipe.scaling == "propagated":
@@ -146,25 +150,12 @@ def _table(conversions: Mapping[Node, _Conversion]) -> Edits:
     return Edits(at={node.place.address: conversion for node, conversion in conversions.items()})
 
 
-def _conversion(recipe: Recipe, choice: Choice) -> _Conversion:
-    conversion = _Conversion(recipe, choice.kinds, labels=_labels(choice))
+def _conversion(recipe: Recipe, choice: Choice, labels: Labels) -> _Conversion:
+    conversion = _Conversion(recipe, choice.kinds, labels=labels)
     if choice.weight is not None:
         conversion.is_weight_known = choice.weight.is_known
         conversion.is_weight_narrow = choice.weight.is_narrow
     return conversion
-
-
-def _labels(choice: Choice) -> _Labels:
-    """For a report: the product's weight and layer, and the selector that would leave it out."""
-    labels: _Labels = {
-        "weight": choice.weight_path,
-        "selector": glob.escape(choice.weight_path or choice.operation.scope),
-        "line": choice.operation.source,
-    }
-    if choice.layers is not None:
-        labels["first_layer"] = choice.layers.covered.start
-        labels["loop"] = choice.layers.depth
-    return labels
 
 
 def _is_convertible(node: Node) -> bool:

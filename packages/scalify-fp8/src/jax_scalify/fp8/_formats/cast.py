@@ -139,6 +139,8 @@ def _e8m0_times(scale: jax.Array, power_of_two: jax.Array) -> jax.Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _round(x: jax.Array, key: jax.Array | None, dtype: np.dtype, saturate: bool) -> jax.Array:
+    if internal.unrounded.value:
+        return x
     with internal.unobserved():
         rounded = round_to_format(x, dtype, saturate=saturate, key=key)
     return internal.note_rounding(x, rounded, dtype=dtype)

@@ -35,6 +35,7 @@ from jax_scalify.fp8._matmul.operands import (
 from jax_scalify.fp8._matmul.stacking import as_bits, from_bits, is_stacked
 from jax_scalify.fp8._matmul.stored import as_operand, is_compact, unless_stored
 from jax_scalify.fp8._matmul.tokens import narrow_with_scales_of
+from jax_scalify.fp8._matmul.watching import watched
 from jax_scalify.fp8._program import marks
 from jax_scalify.fp8._program.roles import DENSE, Kind, Kinds
 from jax_scalify.fp8._recipe import WIDE, Recipe, format_of, is_wide
@@ -195,6 +196,8 @@ def narrow_product(
     """
     lhs, rhs, *group_sizes = _vary_together([values_of(x) for x in operands])
     sizes = tuple(group_sizes)
+    if internal.unrounded.value:
+        return _wide_product(product, lhs, rhs, *sizes).astype(dtype)
     derivatives = outer_derivatives()
     plan = _Plan(
         product,
@@ -304,7 +307,8 @@ def _pair(plan: _Plan, operands: Sequence[jax.Array], given: _Given) -> list[Nar
         elif isinstance(ready, ScaledArray):
             pair.append(as_operand(ready, place))
         elif ready is not None:
-            pair.append(from_bits(ready))
+            cast = from_bits(ready)
+            pair.append(watched(cast, operands[side], plan.kinds[side], form, place, plan.recipe))
         else:
             pair.append(_narrowed(plan, operands, given, side, form, place))
     return pair
@@ -320,7 +324,7 @@ def _narrowed(
 ) -> Narrow:
     kind = plan.kinds[side]
     with marks.labelled(operand=kind):
-        return narrow(
+        cast = narrow(
             operands[side],
             form,
             plan.recipe,
@@ -330,6 +334,7 @@ def _narrowed(
             bound=given.bounds[side],
             is_weight=kind == "weight",
         )
+    return watched(cast, operands[side], kind, form, place, plan.recipe)
 
 
 def _takes_scales(form: OperandFormat, product: Product) -> bool:
@@ -355,8 +360,13 @@ def _multiply(
     pair: Sequence[Narrow],
     sizes: tuple[jax.Array, ...],
     weights: Mapping[int, jax.Array],
+    is_watched: bool = False,
 ) -> jax.Array:
-    """A product of either pass. `weights` holds, by side, what `scalify` may hold narrow."""
+    """A product of either pass. `weights` holds, by side, what `scalify` may hold narrow.
+
+    `is_watched` says that a monitor has seen its gradient in another cast. The cast that is made
+    here would add nothing to that, since it loses only terms that are negligible in their sum.
+    """
 
     def with_scales_moved(pair: list, sizes: tuple[jax.Array, ...]) -> jax.Array:
         for side, kind in enumerate(kinds):
@@ -364,9 +374,12 @@ def _multiply(
             if kind == "gradient" and form.fp8_dtype is not None and _takes_scales(form, product):
                 place = Place(product, side, sizes)
                 with marks.labelled(operand="gradient"):
-                    pair[side], pair[1 - side] = narrow_with_scales_of(
+                    cast, pair[1 - side] = narrow_with_scales_of(
                         pair[1 - side], pair[side], form.fp8_dtype, place, plan.symmetric
                     )
+                if not is_watched:
+                    cast = watched(cast, pair[side], kind, form, place, plan.recipe)
+                pair[side] = cast
         return multiply(product, pair[0], pair[1], sizes, plan.recipe, kinds)
 
     def with_stored(
@@ -521,13 +534,19 @@ class _Derivative:
         elif form not in casts or not form.suits_any_product:
             place = Place(product, 0, saved.sizes)
             with marks.labelled(operand="gradient"):
-                casts[form] = narrow(
+                cast = narrow(
                     cotangent, form, plan.recipe, place, role="cotangent", beside=saved.beside
                 )
+            casts[form] = watched(cast, cotangent, "gradient", form, place, plan.recipe)
         weights = {}
         if 1 - side in saved.weights:
             weights[1] = saved.weights[1 - side]
-        y = _multiply(plan, product, kinds, [casts[form], other], saved.sizes, weights)
+        is_watched = any(
+            not _takes_scales(plan.form_of("gradient", plan.kinds[1 - each]), plan.gradient(each))
+            for each in self.moving
+        )
+        pair = [casts[form], other]
+        y = _multiply(plan, product, kinds, pair, saved.sizes, weights, is_watched)
         return _tracked(y, [cotangent], plan.types[side].dtype)
 
     def _values(self, saved: _Saved, side: int) -> jax.Array:

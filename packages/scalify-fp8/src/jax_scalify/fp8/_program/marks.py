@@ -48,7 +48,7 @@ def part_of_stack(scopes: Iterable[str]) -> tuple[int, int] | None:
 
 
 def labelled(**labels: str | int | None) -> AbstractContextManager:
-    """Give operations these labels in a report, if one is being made."""
-    if not labels or not internal.observing.value:
+    """Give operations these labels for a report or a monitor, if there is one."""
+    if not labels or not (internal.observing.value or internal.gauges.monitoring.value):
         return nullcontext()
     return jax.named_scope(internal.label_scope(**labels))

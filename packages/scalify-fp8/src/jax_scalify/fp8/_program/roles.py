@@ -47,7 +47,7 @@ _SOFTMAX_VOCABULARY = 256
 _BARE_VOCABULARY = 4096
 _MLP_RATIO = 4
 _MOST_EXPERTS = 1024
-_USUAL_NAMES = "weight", "kernel", "w"
+USUAL_NAMES = "weight", "kernel", "w"
 
 _RANKINGS = frozenset({"top_k", "approx_top_k", "sort"})
 _SEARCHES = frozenset({"lt_to", "le_to"})  # the comparisons of `searchsorted`
@@ -327,7 +327,7 @@ class Roles:
         left_name = self._program.path(lhs).rpartition("/")[2]
         right_name = self._program.path(rhs).rpartition("/")[2]
         only_left_is_named = bool(left_name) and not right_name
-        only_left_is_usual = left_name in _USUAL_NAMES and right_name not in _USUAL_NAMES
+        only_left_is_usual = left_name in USUAL_NAMES and right_name not in USUAL_NAMES
         multiplies_vector = len(rhs.shape) == 1 and len(lhs.shape) > 1
         if only_left_is_named or only_left_is_usual or multiplies_vector:
             return 0
@@ -394,7 +394,7 @@ class Roles:
 
     @functools.cached_property
     def _around_softmaxes(self) -> set[Node]:
-        return attention_products(self._program.graph)
+        return attention_products(self._program.graph, is_gate=self.is_activation)
 
     def _is_decoded(self, weight: Node) -> bool:
         """Whether the program computes `weight` from inputs of 8 bits or fewer alone."""

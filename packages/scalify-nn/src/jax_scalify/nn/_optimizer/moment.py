@@ -56,6 +56,11 @@ class Moment:
     def holding(self, x: jax.Array, seed: jax.Array) -> Self:
         """`x`, stored in the same way as this moment."""
         codes, exponents = _encode(x, seed, self.storage, self.blocks, self.root)
+        if internal.gauges.monitoring.value and x.size > 1:
+            # A step in the root is twice as large a share of its square.
+            epsilon = float(jnp.finfo(self.storage).eps) * (2 if self.root else 1)
+            reading = internal.gauges.update_reading(self.to_array(), internal.unscaled(x), epsilon)
+            codes = internal.gauges.gauge(codes, "update", reading, self.codes)
         return replace(self, codes=codes, exponents=exponents)
 
     @jax.jit

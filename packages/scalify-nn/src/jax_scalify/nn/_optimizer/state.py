@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
 import jax_scalify as jsa
 from jax_scalify import internal
@@ -43,6 +44,17 @@ class ScaledOptimizerState:
                 leaf = leaf.to_array()
             leaves.append(leaf)
         return jsa.asarray(jsa.tree.structure(self.inner_state).unflatten(leaves))
+
+    @property
+    def __scalify_packed__(self) -> int | None:
+        """For `jsa.ops.check`: the fewest bits of a packed mantissa, or None without any."""
+        storages = [layout[0] for layout in self.layouts if layout is not None]
+        return min((int(jnp.finfo(storage).nmant) for storage in storages), default=None)
+
+    def __scalify_unpacked__(self) -> "ScaledOptimizerState":
+        """For `jsa.ops.check`: a state that holds the same values in float32, and keeps them so."""
+        layouts = (None,) * len(self.layouts)
+        return ScaledOptimizerState(self.unpacked(), (), self.rounding_seed, layouts)
 
 
 def stored_leaves(state: ScaledOptimizerState) -> list[Leaf]:

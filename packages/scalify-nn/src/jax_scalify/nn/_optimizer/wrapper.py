@@ -114,7 +114,7 @@ def scaled_optimizer(
         def finish(
             update: jax.Array | None, weight: jax.Array | ScaledArray | None
         ) -> jax.Array | None:
-            if not (_is_float(update) and _is_float(weight)):
+            if not (_is_float(update) and _is_float(weight)) or internal.unrounded.value:
                 return update
             weight_seed = next(seeds) if stochastic_rounding else None
             update = _rounded_update(update, weight, weight_seed)

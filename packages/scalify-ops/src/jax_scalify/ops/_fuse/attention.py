@@ -5,7 +5,7 @@ the one that it comes from. What lies between is read as a formula, which must b
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -54,9 +54,17 @@ def is_large_attention(rows: object, columns: object) -> bool:
     return min(rows, columns) >= SHORTEST and rows * columns >= FEWEST_SCORES
 
 
-def attention_products(graph: dataflow.Graph) -> set[Node]:
-    """The matmuls on both sides of what looks like a softmax, whether or not that is fused."""
-    return {node for mixer, path in _all_candidates(graph) for node in (mixer, path[-1])}
+def attention_products(graph: dataflow.Graph, is_gate: Callable[[Node], bool]) -> set[Node]:
+    """The matmuls on both sides of what looks like a softmax, whether or not that is fused.
+
+    A softmax that is multiplied by what `is_gate` holds for is a gated activation, and is left out.
+    """
+    found = set()
+    for mixer, path in _all_candidates(graph):
+        factors = (x for node in path if node.op == "mul" for x in node.operands)
+        if not any(x not in path and x.size == path[0].size and is_gate(x) for x in factors):
+            found.update((mixer, path[-1]))
+    return found
 
 
 def attention_fusions(graph: dataflow.Graph) -> list[Fusion]:

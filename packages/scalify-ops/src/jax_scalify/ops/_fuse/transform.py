@@ -39,7 +39,7 @@ def fuse(fun: Function) -> Function:
         raise TypeError(f"fuse takes a function, not {fun!r}. Call it as fuse(fun)(*args).")
 
     def call(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        return call_as_program(_run_fused, fun, args, kwargs)
+        return call_as_program(run_fused, fun, args, kwargs)
 
     @functools.wraps(fun, updated=())
     def fused(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -52,10 +52,11 @@ def fuse(fun: Function) -> Function:
 
 def fused_attention(attend: Function) -> PyTree:
     """`attend()` with its attention fused, for a layer that holds nothing else."""
-    return _run_fused(Program.of_call(attend, (), {}))
+    return run_fused(Program.of_call(attend, (), {}))
 
 
-def _run_fused(program: Program) -> PyTree:
+def run_fused(program: Program) -> PyTree:
+    """Make the call of `program` with all that can be fused in it."""
     edits = Edits()
     for fusion in (*attention_fusions(program.graph), *expert_fusions(program.graph)):
         if fusion.add_to is not None:

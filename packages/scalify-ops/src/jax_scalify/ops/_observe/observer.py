@@ -1,18 +1,13 @@
 """`observe`: run a function, and show each array that it computes to an observer."""
 
-import os
-import re
-import sysconfig
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from traceback import walk_stack
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-import jax_scalify
 from jax_scalify import ScaledArray
 from jax_scalify.internal import (
     Site,
@@ -35,10 +30,6 @@ from jax_scalify.typing import Function, Operand, Params, PyTree
 from .observation import Notes, Observation, Observer
 from .stepping import Slot, Stepper, notes_of, rounds, unrounded
 from .tape import Step, difference, effects
-
-_COMMAND = os.path.join(os.path.dirname(jax_scalify.__file__), "_cli", "entry.py")
-_JAX = os.path.dirname(jax.__file__) + os.sep
-_INSTALLED = (*(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib")), "<frozen ")
 
 
 def observe(
@@ -192,8 +183,8 @@ class _Relay:
                 "operation",
                 key,
                 eqn.primitive.name,
-                source=_source(sites),
-                scope=tuple(name for name in site.scope if _is_users_scope(name)),
+                source=site.source,
+                scope=tuple(name for name in site.scope if probes.is_users_scope(name)),
                 backward=site.backward,
                 labels=probes.labels_in(site.scope),
             )
@@ -319,52 +310,9 @@ def _enclosing_sites() -> list[Site]:
     return sites
 
 
-def _is_users_scope(name: str) -> bool:
-    return not re.fullmatch(rf"{probes.OWN_SCOPE}\w+|jit\(.*\)", name)
-
-
 def _is_hidden(site: Site) -> bool:
     """Whether the innermost scope that hides or shows operations hides them."""
     for name in reversed(site.scope):
         if name in (probes.HIDDEN, probes.SHOWN):
             return name == probes.HIDDEN
     return False
-
-
-def _source(sites: list[Site]) -> str:
-    """The line that the user wrote: if possible, the innermost outside installed libraries."""
-    for site in sites:
-        for file, line in _traced_frames(site):
-            if not _is_installed(file):
-                return f"{file}:{line}"
-    source = sites[0].source
-    if not _is_library(source):
-        return source
-    # The function is itself JAX's or Scalify's. Its caller is the user, unless that is a `scalify`
-    # command.
-    for frame, line in walk_stack(None):
-        file = frame.f_code.co_filename
-        if file == _COMMAND:
-            break
-        if not _is_installed(file):
-            return f"{file}:{line}"
-    return source
-
-
-def _traced_frames(site: Site) -> Iterator[tuple[str, int]]:
-    """The files and lines that staged an equation, from the innermost up to `observe`."""
-    if site.origin is None or site.origin.source_info.traceback is None:
-        return
-    for frame in site.origin.source_info.traceback.frames:
-        if frame.file_name == __file__:
-            return
-        yield frame.file_name, frame.line_num
-
-
-def _is_library(file: str) -> bool:
-    """Whether `file` is JAX's or Scalify's."""
-    return file.startswith((_JAX, *(folder + os.sep for folder in jax_scalify.__path__)))
-
-
-def _is_installed(file: str) -> bool:
-    return _is_library(file) or file.startswith(_INSTALLED)

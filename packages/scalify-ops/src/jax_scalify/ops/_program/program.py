@@ -13,6 +13,7 @@ from jax_scalify.internal import dataflow
 from jax_scalify.typing import Function, Leaf, Operand, PyTree
 
 from .edits import Edits, Node, apply_edits, graph_of
+from .keras_names import keras_names
 
 # What leaves a weight the same weight.
 _VIEWS = (internal.kinds.MOVES - {"gather"}) | {"convert_element_type"}
@@ -28,6 +29,7 @@ class Program:
         arguments: The values of its inputs.
         argument_paths: The paths of its first inputs in the pytrees that they come from.
         paths_by_id: The paths of the arrays that it may close over, by their ids.
+        names_by_id: The names that a framework has for some of its arrays, by their ids.
     """
 
     def __init__(
@@ -36,12 +38,14 @@ class Program:
         arguments: Sequence[Operand],
         argument_paths: Sequence[str],
         paths_by_id: Mapping[int, str],
+        names_by_id: Mapping[int, str],
     ) -> None:
         self.traced = traced
         self.graph = graph_of(traced.jaxpr, traced.consts)
         self._arguments = arguments
         self._argument_paths = argument_paths
         self._paths_by_id = paths_by_id
+        self._names_by_id = names_by_id
         self._values = {node: node.value for node in self.graph.constants}
         self._values.update(zip(self.graph.inputs, arguments, strict=True))
         self._paths = {node: paths_by_id.get(id(x), "") for node, x in self._values.items()}
@@ -76,8 +80,9 @@ class Program:
             return new_fun(*new_args, **new_kwargs)
 
         arguments = list(inputs.values())
+        names = keras_names(fun, (args, kwargs))
         traced = internal.trace(call, arguments)
-        return Program(traced, arguments, [paths[i] for i in inputs], by_id)
+        return Program(traced, arguments, [paths[i] for i in inputs], by_id, names)
 
     def run(self, edits: Edits) -> PyTree:
         """Make the call with `edits`, in one walk."""
@@ -86,7 +91,9 @@ class Program:
     def edited(self, edits: Edits) -> Program:
         """The program that makes this call with `edits`. It traces the walk, not the function."""
         traced = internal.trace(lambda *args: self._run_on(edits, args), list(self._arguments))
-        return Program(traced, self._arguments, self._argument_paths, self._paths_by_id)
+        return Program(
+            traced, self._arguments, self._argument_paths, self._paths_by_id, self._names_by_id
+        )
 
     def _run_on(self, edits: Edits, args: Sequence[Operand]) -> PyTree:
         return self.traced.results(apply_edits(self.graph, edits, args, self.traced.consts))
@@ -120,6 +127,13 @@ class Program:
     def path(self, node: Node) -> str:
         """Where in its argument the array lies that `node` is a view of, or else ""."""
         return self._paths.get(views(node)[-1], "")
+
+    def name(self, node: Node) -> str:
+        """What the user calls that array. Histories and calibrations are stored by `path`."""
+        source = self.input_behind(node)
+        if source is None:
+            return ""
+        return self._names_by_id.get(id(self._values[source])) or self._paths[source]
 
 
 def views(node: Node) -> list[Node]:

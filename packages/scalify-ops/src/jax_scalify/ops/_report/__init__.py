@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from jax_scalify import internal
 from jax_scalify.typing import Function, PyTree
 
 from .._observe.observer import observe
@@ -12,7 +13,9 @@ from .result import Report
 __all__ = ["Report", "report"]
 
 
-def report(fun: Function, *, compare: bool = False) -> Callable[..., Report]:
+def report(
+    fun: Function, *, compare: bool = False, gpu_rounding: bool = True
+) -> Callable[..., Report]:
     """Make `fun` return a `Report` on every float array that it computes.
 
     `fun` is plain or scaled, and may use `jit`, `grad`, `vmap`, loops and `autocast`. It runs once,
@@ -22,6 +25,7 @@ def report(fun: Function, *, compare: bool = False) -> Callable[..., Report]:
       fun: any function that JAX can trace.
       compare: whether to compare each operation with a float32 run, and rank the roundings by their
         effect.
+      gpu_rounding: whether a CPU rounds activations and products to bfloat16, as a GPU does.
 
     Returns:
       A function that takes the arguments of `fun` and returns a `Report`. It needs the values
@@ -41,7 +45,8 @@ def report(fun: Function, *, compare: bool = False) -> Callable[..., Report]:
     @functools.wraps(fun, updated=())
     def reported(*args: PyTree, **kwargs: PyTree) -> Report:
         recorder = Recorder(compare)
-        result, notes = observe(fun, args, kwargs, recorder, compare=compare)
+        with internal.rounding_as_gpu(gpu_rounding):
+            result, notes = observe(fun, args, kwargs, recorder, compare=compare)
         return recorder.finish(result, notes)
 
     return reported

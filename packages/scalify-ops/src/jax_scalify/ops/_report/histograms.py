@@ -90,7 +90,7 @@ def require_matplotlib() -> type["Figure"]:
         from matplotlib.figure import Figure
     except ImportError:
         raise ImportError(
-            "A picture of a report needs matplotlib, which is not installed. "
+            "A picture needs matplotlib, which is not installed. "
             "Run: pip install matplotlib. A report as text or .html needs nothing more."
         ) from None
     return Figure
