@@ -63,3 +63,19 @@ def named(name, fn, *args):
 def import_nnx():
     """Flax's NNX, or a skip. It reads JAX's private modules, and so may lag behind the newest JAX."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def logged(folder):
+    """{tag: {step: value}} from TensorBoard's files in `folder`, where a record lies between 12 bytes and 4."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    found = {}
+    for file in sorted(folder.glob("events.out.tfevents.*")):
+        content = file.read_bytes()
+        while content:
+            end = 12 + int.from_bytes(content[:8], "little")
+            event = Event.FromString(content[12:end])
+            content = content[end + 4 :]
+            for each in event.summary.value:
+                found.setdefault(each.tag, {})[event.step] = each.simple_value
+    return found

@@ -8,7 +8,7 @@ import optax
 import pytest
 from jax import lax
 
-from jax_scalify.fp8 import autocast, explain
+from jax_scalify.fp8 import Recipe, autocast, explain
 from jax_scalify.fp8._program.roles import Role
 
 pytestmark = pytest.mark.filterwarnings("ignore:autocast converted nothing")
@@ -138,6 +138,23 @@ def test_muon_stays_wide_in_a_step_whose_layers_do_not(steps):
     found = roles(lambda state, xs: lax.scan(step, state, xs), state, spec(steps, 24, 16))
     assert found[:5] == [L] * 5 and set(found[5:]) == {NONE}
     assert set(roles(optimizer.update, params, state[1], params)) == {NONE}
+
+
+def test_the_shortcut_of_a_residual_block_stays_wide_in_both_passes():
+    def network(x, stem, a, b, shortcut, c, d, wide, narrow):
+        def convolve(x, kernel):
+            y = lax.conv(x, kernel, (1, 1), "SAME")
+            return (y - y.mean((0, 2, 3), keepdims=True)) / y.std((0, 2, 3), keepdims=True)
+
+        x = jax.nn.relu(convolve(x, stem))
+        x = jax.nn.relu(convolve(jax.nn.relu(convolve(x, a)), b) + convolve(x, shortcut))
+        x = jax.nn.relu(x + convolve(jax.nn.relu(convolve(x, c)), d))
+        return jnp.sum(convolve(x, wide) + convolve(x, narrow))
+
+    args = spec(2, 8, 6, 6), *[spec(8, 8, 3, 3)] * 8
+    assert roles(network, *args) == [L, L, L, Role.SHORTCUT, L, L, L, L]
+    assert roles(jax.grad(network, range(9)), *args).count(Role.SHORTCUT) == 3
+    assert all(op.converted for op in explain(network, Recipe(shortcuts=True))(*args))
 
 
 def test_the_heads_of_an_ensemble_of_ensembles():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from exchange_support import CHATTY, PROSE, reference_logits, write_chat_model
 from scipy.special import log_softmax
-from support import value
+from support import logged, value
 
 import jax_scalify as jsa
 from jax_scalify._cli.entry import main
@@ -84,7 +84,12 @@ def test_it_learns_and_a_resumed_run_gives_the_same_model(finetune, monkeypatch,
     assert "--seed 0, not 1" in finetune("--resume", "run", "--seed", "1", out="again", status=2)
     Path("other.jsonl").write_text(CHATS + line("Well?"))
     assert "another DATA" in finetune("--resume", "run", data="other.jsonl", out="again", status=2)
-    assert "Resumed after step 5" in finetune("--resume", "run", out="again")
+    assert "Resumed after step 5" in finetune("--resume", "run", "--tensorboard", "logs", out="again")
+    log = logged(Path("logs"))
+    assert list(log["loss/training"]) == list(range(6, 13)) and log["loss/held_out"][12] == pytest.approx(
+        after, abs=1e-3
+    )
+    assert method or {f"stacks/0/{layer}/mlp/up/gradient/peak" for layer in range(2)} <= set(log), sorted(log)
     assert Path("again/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()
 
 
@@ -137,5 +142,6 @@ def test_no_copy_of_a_held_out_example_is_trained_on(finetune):
 
 def test_places_that_would_lose_work_are_refused_first(finetune):
     assert "lies in OUT" in finetune("--save", "out/run", status=2)
+    assert "lies in OUT" in finetune("--tensorboard", "out", status=2)
     assert "it exists" in finetune("--save", "chats.jsonl", status=2)
     assert "not a checkpoint" in finetune("--resume", "model/model.safetensors", status=2)

@@ -223,7 +223,7 @@ def test_cross_entropy_leaves_out_masked_labels():
 
 
 def test_every_layer_is_registered():
-    others = {"KVCache", "Llama", "apply_updates", "export", "load", "save", "scaled_optimizer"}
+    others = {"KVCache", "Llama", "apply_updates", "export", "load", "save", "scaled_optimizer", "scalify_keras"}
     found = jsa.extend.contributions("scalify_layers")
     assert all(found[name].value is getattr(nn, name) for name in set(nn.__all__) - others)
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from support import logged
 
 from jax_scalify.nn._train import display, loop
 from jax_scalify.nn._train.command import main
@@ -141,3 +142,23 @@ def test_bad_arguments_fail_before_training(error_from, arguments, message):
 def test_a_plot_without_matplotlib_fails_before_training(error_from, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     assert "pip install matplotlib" in error_from("--plot loss.png")
+
+
+@pytest.mark.slow
+def test_tensorboard_gets_each_runs_losses_and_numerics(text_file, tmp_path, capsys):
+    flags = [text_file, *TINY, "--steps", "10", "--precision", "fp32,fp8"]
+    assert main([*flags, "--tensorboard", str(tmp_path / "logs")]) == 0
+    rows = table(capsys.readouterr().out)
+    plain, narrow = logged(tmp_path / "logs/fp32"), logged(tmp_path / "logs/fp8")
+    assert set(plain) == {"loss/training", "loss/held_out"} and list(narrow["loss/training"]) == list(range(1, 11))
+    assert narrow["loss/held_out"] == {10: pytest.approx(rows["FP8"][0], abs=1e-3)}
+    for ending in ("/gradient/underflow", "/activation/peak", "/update"):
+        assert {tuple(steps) for name, steps in narrow.items() if name.endswith(ending)} == {(1, 10)}
+
+
+def test_tensorboard_needs_a_folder_and_its_library(text_file, tmp_path, capsys, monkeypatch):
+    assert main([text_file, "--tensorboard", text_file + "/logs"]) == 2
+    assert "Give --tensorboard a writable folder" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    assert main([text_file, "--tensorboard", str(tmp_path / "logs")]) == 2
+    assert "pip install tensorboardX" in capsys.readouterr().err and not (tmp_path / "logs").exists()

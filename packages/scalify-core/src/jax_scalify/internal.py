@@ -35,6 +35,7 @@ from ._jaxpr import control, dataflow
 from ._jaxpr.control import scan_parts
 from ._jaxpr.identities import known_zeros
 from ._jaxpr.rewriter import Rewriter
+from ._jaxpr.sources import callers_of
 from ._jaxpr.tracing import Traced, trace
 from ._jaxpr.walk import Site, current_site, last_readers, name_in_jax, reaches, rebind, walk
 from ._jaxpr.widener import Widener, round_mantissa
@@ -89,6 +90,7 @@ __all__ = [
     "blocks",
     "by_device",
     "cache_writes",
+    "callers_of",
     "ceiling",
     "compat",
     "control",

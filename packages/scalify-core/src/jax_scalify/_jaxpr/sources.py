@@ -1,9 +1,11 @@
 """Which line of a traceback the user would call theirs."""
 
 import functools
+import inspect
 import os
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from traceback import walk_stack
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
@@ -37,7 +39,25 @@ def users_line(equations: Iterable[JaxprEqn]) -> str:
         # JAX's summary reads "file:line:column (function)".
         summary = source_info_util.summarize(eqn.source_info).rsplit(" (", 1)[0]
         fallback = fallback or summary.rsplit(":", 1)[0]
-    return outside_frameworks or fallback or "<unknown>"
+    return outside_frameworks or _caller() or fallback or "<unknown>"
+
+
+def callers_of(eqn: JaxprEqn) -> Hashable:
+    """The calls outside JAX that staged `eqn`. Its derivatives have the same ones."""
+    traceback = eqn.source_info.traceback
+    frames = () if traceback is None else zip(*traceback.raw_frames(), strict=True)
+    return tuple((id(code), at) for code, at in frames if _package_of(code.co_filename) != "jax")
+
+
+def _caller() -> str | None:
+    """The line that is running now. JAX may end a traceback where the trace began."""
+    for frame, line in walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
+        if file == _COMMAND:
+            break
+        if not _is_framework(_package_of(file)):
+            return f"{file}:{line}"
+    return None
 
 
 def _frames(eqn: JaxprEqn) -> Iterator[tuple[str, int, bool]]:

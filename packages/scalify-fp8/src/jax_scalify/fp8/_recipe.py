@@ -80,6 +80,7 @@ class Recipe:
         attention: Whether attention's two products are converted.
         vocabulary: Whether a vocabulary-sized output projection is converted.
         router: Whether the router of a mixture of experts is converted.
+        shortcuts: Whether the convolution in the shortcut of a residual block is converted.
         second_derivatives: Whether the backward pass keeps the wide operands, which a second
             derivative needs. That happens by itself, except in a jitted function that was first
             traced for a single derivative.
@@ -114,6 +115,7 @@ class Recipe:
     attention: bool = False
     vocabulary: bool = False
     router: bool = False
+    shortcuts: bool = False
     weights: DTypeLike | extend.Format = "forward"
     activations: DTypeLike | extend.Format = "forward"
     gradients: DTypeLike | extend.Format = "backward"

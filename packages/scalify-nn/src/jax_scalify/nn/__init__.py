@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jax_scalify.nn._checkpoint.exporting import export
     from jax_scalify.nn._conv import Conv
     from jax_scalify.nn._dropout import Dropout
+    from jax_scalify.nn._keras import scalify_keras
     from jax_scalify.nn._linear import Embedding, Linear
     from jax_scalify.nn._llama.model import Llama
     from jax_scalify.nn._loss import cross_entropy
@@ -46,6 +47,7 @@ __all__ = [
     "relu",
     "save",
     "scaled_optimizer",
+    "scalify_keras",
     "sigmoid",
     "silu",
     "softmax",
@@ -62,6 +64,7 @@ _HOMES = {
     "_checkpoint.exporting": "export",
     "_conv": "Conv",
     "_dropout": "Dropout",
+    "_keras": "scalify_keras",
     "_linear": "Embedding Linear",
     "_llama.model": "Llama",
     "_loss": "cross_entropy",

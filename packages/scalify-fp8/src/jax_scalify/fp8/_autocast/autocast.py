@@ -37,8 +37,8 @@ def autocast(
 
     Each product is computed as `dot_general` computes it, in both passes. Only layers are
     converted: products of data and a weight, whose result feeds no logarithm, sine or index. By
-    default, attention, a router and a vocabulary-sized projection keep their precision too. A
-    warning says when nothing is converted, and `explain` lists what is.
+    default, attention, a router, a vocabulary-sized projection and a residual block's shortcut keep
+    their precision too. A warning says when nothing is converted, and `explain` lists what is.
 
     It works inside `scalify` or on its own, and with `jax.grad` outside or inside it. Given
     ScaledArrays, it runs under `scalify`.

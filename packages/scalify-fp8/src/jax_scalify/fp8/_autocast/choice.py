@@ -179,6 +179,7 @@ def _reason(recipe: Recipe, role: Role, operation: Operation) -> str | None:
         Role.ATTENTION: recipe.attention,
         Role.VOCABULARY: recipe.vocabulary,
         Role.ROUTER: recipe.router,
+        Role.SHORTCUT: recipe.shortcuts,
     }
     sizes = operation.m, operation.n, operation.k
     if not is_wanted.get(role):

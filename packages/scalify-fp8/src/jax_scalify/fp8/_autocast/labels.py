@@ -49,6 +49,7 @@ def product_labels(chosen: Chosen) -> dict[Node, Labels]:
 
 def _owner(weight: str) -> str:
     """The layer that holds a weight: "mlp/up" for both "mlp/up/kernel" and "mlp/up"."""
+    weight = weight.removesuffix("/value")  # of an NNX variable
     layer, _, name = weight.rpartition("/")
     if layer and name in USUAL_NAMES:
         return layer

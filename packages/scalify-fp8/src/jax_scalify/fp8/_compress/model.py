@@ -101,7 +101,7 @@ class Model:
 
         arguments = [*self.leaves, *data.values()]
         paths = [places[0] for places in self.paths]
-        program = Program(internal.trace(call, arguments), arguments, paths, {})
+        program = Program(internal.trace(call, arguments), arguments, paths, {}, {})
         roles = Roles(program)
         sides = {node.place.address: roles.likelier_side(node) for node in roles.products}
         return Trace(program, roles, sides)

@@ -72,6 +72,7 @@ class Role(enum.Enum):
     ATTENTION = "attention"
     VOCABULARY = "a vocabulary-sized projection"
     ROUTER = "the router of a mixture of experts"
+    SHORTCUT = "the shortcut of a residual block"
     PICK = "a one-hot pick"
     NO_WEIGHT = "a product without a weight"
     LOGARITHM = "a sum that feeds a logarithm"
@@ -181,7 +182,30 @@ class Roles:
             return Role.SINE
         if _Feeds.INDEX in feeds:
             return Role.INDEX
+        if isinstance(geometry, Convolution) and self._is_shortcut(product):
+            return Role.SHORTCUT
         return Role.LAYER
+
+    def _is_shortcut(self, convolution: Node) -> bool:
+        """Whether a convolution is added to a longer branch that starts from the same input.
+
+        It then carries the whole residual stream, so no other path dilutes its error.
+        """
+        data, kernel = convolution.operands[:2]
+        if not any(x is not convolution and x in self._multiplying for x in _forward_users(data)):
+            return False
+        own = self._lineages[convolution]
+        kernel_inputs = self._lineages[kernel].sources
+
+        def is_own(node: Node) -> bool:
+            return node.is_float and self._lineages[node].depth == own.depth
+
+        for node in dataflow.reach([convolution], _forward_users, is_own):
+            if node.op == "add":
+                terms = (self._lineages[x] for x in node.operands)
+                if any(x.depth > own.depth and not x.sources & kernel_inputs for x in terms):
+                    return True
+        return False
 
     def _special_role(
         self, product: Node, dot: Dot, weight: Weight | None, feeds: _Feeds
@@ -568,6 +592,8 @@ class Roles:
         JAX gives a derivative's product the sizes, the traceback and the scope of its origin, and
         one of its operands.
         """
+        if all(node.phase == "forward" for node in self.products):
+            return {}
         known: dict[Hashable, Node] = {}
         origins: dict[Node, Node] = {}
         for phase in ("forward", "recomputed", "backward"):
@@ -591,9 +617,11 @@ def _likenesses(product: Node) -> Iterator[Hashable]:
     """Keys that a product shares with its origin, the most telling first."""
     lhs, rhs = product.operands[:2]
     sizes = tuple(sorted([product.size, lhs.size, rhs.size]))
-    calls = id(product.eqn.source_info.traceback), None
+    calls = id(product.eqn.source_info.traceback), internal.callers_of(product.eqn), None
     scopes = product.place.site.scope, None
     # A backward scan reads what the forward one stacked.
+    if rhs.op == "rev":  # as the gradient of a convolution's input reads its kernel
+        rhs = rhs.operands[0]
     operands = uncrossed(rhs), uncrossed(lhs), None
     for key in itertools.product(calls, scopes, operands):
         yield product.op, sizes, *key

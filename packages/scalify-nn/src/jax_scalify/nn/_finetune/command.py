@@ -8,6 +8,7 @@ from jax_scalify.nn._commands import MODEL_HELP, integer, positive_number, run_j
 from jax_scalify.nn._finetune import settings
 from jax_scalify.nn._finetune.resume import Saved
 from jax_scalify.nn._finetune.settings import Settings
+from jax_scalify.nn._train import board
 from jax_scalify.nn._train.options import add_checkpoints
 
 
@@ -72,5 +73,6 @@ def _make_parser() -> argparse.ArgumentParser:
             metavar="N",
             help=f"{meaning} (default: {default})",
         )
+    board.add_flag(parser)
     add_checkpoints(parser)
     return parser

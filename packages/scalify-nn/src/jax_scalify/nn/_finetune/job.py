@@ -35,6 +35,7 @@ from jax_scalify.nn._llama.files import ModelFiles
 from jax_scalify.nn._llama.model import in_16_bits, on_host
 from jax_scalify.nn._llama.weights import Weights, open_weights
 from jax_scalify.nn._train import options, text
+from jax_scalify.nn._train.board import Board, open_board
 from jax_scalify.nn._train.loop import scheduled_adamw
 from jax_scalify.nn._train.resume import check_save_path
 from jax_scalify.typing import PyTree
@@ -56,8 +57,12 @@ def run(args: argparse.Namespace, saved: Saved | None) -> int:
     content = text.read_text(args.data, args.encoding, without=None)
     _check_outputs(args)
     try:
-        with new_folder(args.out.expanduser()) as draft:
-            _Job(args, content, saved).write_to(draft)
+        with new_folder(args.out.expanduser()) as draft, contextlib.ExitStack() as logs:
+            job = _Job(args, content, saved)
+            if args.tensorboard:
+                first_step = saved.step + 1 if saved else 0
+                job.board = logs.enter_context(open_board(args.tensorboard, first_step))
+            job.write_to(draft)
     except _UnfinishedError as end:
         if end.status:
             return fail("finetune", str(end), end.status)
@@ -68,12 +73,12 @@ def run(args: argparse.Namespace, saved: Saved | None) -> int:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    if not args.save:
-        return
     out = Path(os.path.realpath(args.out.expanduser()))
-    if Path(os.path.realpath(args.save)).is_relative_to(out):
-        raise ValueError(f"--save {args.save} lies in OUT, which must stay empty. Save elsewhere.")
-    check_save_path(args.save, args.resume)
+    for flag, path in {"--save": args.save, "--tensorboard": args.tensorboard}.items():
+        if path and Path(os.path.realpath(path.expanduser())).is_relative_to(out):
+            raise ValueError(f"{flag} {path} lies in OUT, which must stay empty. Save elsewhere.")
+    if args.save:
+        check_save_path(args.save, args.resume)
 
 
 class _Job:
@@ -82,6 +87,7 @@ class _Job:
     def __init__(self, args: argparse.Namespace, content: str, saved: Saved | None) -> None:
         self._args = args
         self._saved = saved
+        self.board: Board | None = None
         self._subject = f"cannot fine-tune {args.model}"
         with about(self._subject):
             self._files = ModelFiles.find(args.model)
@@ -103,6 +109,8 @@ class _Job:
             self._describe()
             before = self._measure(weights, is_original=True)
             print(f"Held-out loss before: {before:.4f}", flush=True)
+            if self.board is not None and not self._saved:
+                self.board.note_held_out(0, before)
             trained = self._train(weights)
             config = self._files.config()
             dtype = half_dtype(config) or np.dtype(np.float32)
@@ -115,6 +123,8 @@ class _Job:
             with open_weights(draft, self._model) as written:
                 after = self._measure(written, is_original=False)
         print(f"Held-out loss after:  {after:.4f}")
+        if self.board is not None:
+            self.board.note_held_out(self._settings.steps or 1, after)
         if after > before:
             print("It has risen. Try fewer --steps, a lower --learning-rate, or more data.")
 
@@ -151,7 +161,8 @@ class _Job:
         args, settings = self._args, self._settings
         steps, rate = settings.steps or 1, settings.learning_rate or 0.0
         base = self._method.base(self._model, weights)
-        trainer = Trainer(self._method, base, scheduled_adamw(rate, steps), self._devices)
+        optimizer = scheduled_adamw(rate, steps)
+        trainer = Trainer(self._method, base, optimizer, self._devices, self.board is not None)
         del base
         state, losses = self._saved.restore(trainer.types) if self._saved else (None, [])
         trainer.begin(state)
@@ -166,6 +177,8 @@ class _Job:
             for step in _shown(losses, stop, steps):
                 batch = self._data.batch(step, settings.batch_size, settings.seed, self._rows)
                 losses.append(trainer.advance(batch))
+                if self.board is not None:
+                    self.board.note_step(step + 1, losses[-1], trainer.numerics)
                 if not math.isfinite(losses[-1]):
                     message = f"training diverged in step {step + 1}. Try a lower --learning-rate."
                     raise _UnfinishedError(message, FAILED)

@@ -69,10 +69,16 @@ class Trainer:
     Attributes:
         state: The trained arrays and the optimizer's own. It is None until it is set or started.
         types: Its types, with their shardings.
+        numerics: Those of the last step, if it is monitored.
     """
 
     def __init__(
-        self, method: Method, base: Llama, optimizer: optax.GradientTransformation, devices: Devices
+        self,
+        method: Method,
+        base: Llama,
+        optimizer: optax.GradientTransformation,
+        devices: Devices,
+        is_monitored: bool = False,
     ) -> None:
         self._devices = devices
         self._base: Llama | None = devices.put(base)
@@ -92,7 +98,14 @@ class Trainer:
         self.types = jax.tree.map(lambda x, own: x.update(sharding=own), shapes, shardings)
         self.state: PyTree = None
         self._start = jax.jit(start, out_shardings=shardings)
-        self._step = jax.jit(jsa.scalify(step), donate_argnums=0, out_shardings=(shardings, None))
+
+        def narrow_step(*args: PyTree) -> tuple[tuple[PyTree, jax.Array], dict[str, jax.Array]]:
+            if is_monitored:
+                return jsa.ops.monitor(jsa.scalify(step))(*args)
+            return jsa.scalify(step)(*args), {}
+
+        self._step = jax.jit(narrow_step, donate_argnums=0, out_shardings=((shardings, None), None))
+        self.numerics: dict[str, jax.Array] = {}
 
     def begin(self, state: PyTree = None) -> None:
         """Take a saved state, or make the first. The base is then kept only if steps read it."""
@@ -101,5 +114,6 @@ class Trainer:
 
     def advance(self, batch: Batch) -> float:
         """Take a step, and give its loss."""
-        self.state, loss = self._step(self.state, self._frozen, self._devices.put_batch(batch))
+        batch = self._devices.put_batch(batch)
+        (self.state, loss), self.numerics = self._step(self.state, self._frozen, batch)
         return float(loss)

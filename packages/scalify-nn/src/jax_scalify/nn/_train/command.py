@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 import jax_scalify as jsa
 from jax_scalify.nn._commands import BAD_INPUT, FAILED, INTERRUPTED, fail
 from jax_scalify.nn._train import options, plot, resume, text
+from jax_scalify.nn._train.board import Board, open_board
 from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.resume import Experiment, Saved, Saver
 from jax_scalify.nn._train.settings import PRECISIONS, Settings
@@ -52,7 +54,16 @@ def _run(argv: list[str]) -> int:
         _check_outputs(args)
     except (ValueError, ImportError) as error:
         return _fail(str(error), BAD_INPUT)
-    return _train(args, experiment, saved, source, corpus)
+    with contextlib.ExitStack() as logs:
+        boards = {}
+        try:
+            for precision in experiment.precisions if args.tensorboard else ():
+                first_step = max(saved.lengths) + 1 if saved else 0
+                log = open_board(args.tensorboard / precision, first_step)
+                boards[precision.upper()] = logs.enter_context(log)
+        except ValueError as error:
+            return _fail(str(error), BAD_INPUT)
+        return _train(args, experiment, saved, source, corpus, boards)
 
 
 def _resumed_flags(
@@ -98,6 +109,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
         "--save": args.save,
         "--plot": args.plot,
         "--report": args.report,
+        "--tensorboard": args.tensorboard,
     }
     places = {flag: os.path.realpath(path) for flag, path in files.items() if path}
     for first, second in itertools.combinations(places, 2):
@@ -113,11 +125,14 @@ def _train(
     saved: Saved | None,
     source: str,
     corpus: Corpus,
+    boards: dict[str, Board],
 ) -> int:
     from jax_scalify.nn._train import display, loop
 
     settings = experiment.settings
     runs = loop.start(experiment.precisions, corpus, settings)
+    for run in runs:
+        run.board = boards.get(run.name)
     display.show_setup(source, corpus, runs, settings)
     if saved:
         try:
@@ -157,6 +172,9 @@ def _conclude(args: argparse.Namespace, runs: list[Run], corpus: Corpus, setting
 
     losses = {run: run.held_out_loss(corpus, settings) for run in runs}
     display.show_results(losses)
+    for run in runs:
+        if run.board is not None:
+            run.board.note_held_out(len(run.losses), losses[run])
     sound = [run for run in runs if math.isfinite(losses[run])]
     diverged = [run for run in runs if run not in sound]
     if sound:

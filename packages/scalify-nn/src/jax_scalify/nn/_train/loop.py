@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import jax_scalify as jsa
+from jax_scalify.nn._train.board import Board
 from jax_scalify.nn._train.corpus import Corpus
 from jax_scalify.nn._train.model import GPT, generate, next_token_loss
 from jax_scalify.nn._train.settings import Settings
@@ -89,6 +90,8 @@ class Run:
             return jax.jit(fun)
 
         self._step = compiled(make_step(loss_fn, self._optimizer))
+        self._monitored = jax.jit(jsa.ops.monitor(self._step))
+        self.board: Board | None = None
         self._loss = compiled(evaluate)
         self._first_history = compiled(first_history)
         self.restart(corpus, settings)
@@ -109,11 +112,18 @@ class Run:
     def advance(self, batch: np.ndarray) -> None:
         if not self._seconds:
             # Fills jit's cache, so that no step's time includes compilation.
-            jax.block_until_ready(self._step(self.state, batch))
+            self._take_step(batch)
         start = time.perf_counter()
-        self.state, loss = jax.block_until_ready(self._step(self.state, batch))
+        (self.state, loss), numerics = self._take_step(batch)
         self._seconds.append(time.perf_counter() - start)
         self.losses.append(float(loss))
+        if self.board is not None:
+            self.board.note_step(len(self.losses), self.losses[-1], numerics)
+
+    def _take_step(self, batch: np.ndarray) -> tuple[tuple[State, jax.Array], dict[str, jax.Array]]:
+        if self.board is None:
+            return jax.block_until_ready(self._step(self.state, batch)), {}
+        return jax.block_until_ready(self._monitored(self.state, batch))
 
     @property
     def diverged(self) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jax_scalify.fp8 import Recipe
 from jax_scalify.nn._commands import integer, positive_number
+from jax_scalify.nn._train import board
 from jax_scalify.nn._train.settings import PRECISIONS, Settings
 
 SAVE_EVERY = 100
@@ -49,6 +50,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="write the numerics of one step as text, HTML or PNG",
     )
 
+    board.add_flag(parser)
     add_checkpoints(parser)
     _add_settings(parser)
     return parser

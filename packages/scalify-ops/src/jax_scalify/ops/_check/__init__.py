@@ -86,7 +86,8 @@ def check(
     error = trial.judge.result_error(trial.run)
     curves = _curves(trial, departures)
     if not departures and not broken:
-        headline = f"Ok: the narrow run follows the unrounded one for {trial.run.steps} steps."
+        steps = "1 step" if trial.run.steps == 1 else f"{trial.run.steps} steps"
+        headline = f"Ok: the narrow run follows the unrounded one for {steps}."
         if error:
             headline += f" Its results are at most {error:.2%} off."
         return Check(ok=True, headline=headline, error=error, curves=curves)

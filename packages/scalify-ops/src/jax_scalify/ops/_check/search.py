@@ -54,6 +54,10 @@ def find_remedy(trial: Trial, first: Departure | None, broken: Sequence[str]) ->
         departures = trial.departures(run, wide)
         if not departures:
             return Remedy(run, wide)
+        if any(run.storages[name].is_narrow for name in wide):  # The step itself casts them.
+            run = trial.simulated(wide, None)
+            if not trial.departures(run, wide):
+                return Remedy(run, wide)
         first = departures[0]
     if first is None:
         return None
@@ -87,6 +91,8 @@ def _arrays_to_keep_wide(trial: Trial, known: list[str], steps: int | None) -> l
 
     def follows(wide: set[str]) -> bool:
         nonlocal simulations
+        if trial.parts_copies(wide):
+            return False
         simulations += 1
         return not trial.departures(trial.simulated(wide, steps), wide)
 

@@ -79,12 +79,29 @@ class Trial:
     def _twin(self) -> Run:
         """The unrounded run again, with other last bits in the arrays that it changes."""
         exact = self.judge.reference
+        starts = {key: samples[0] for key, samples in exact.start.samples.items()}
+        changing = {
+            start.tobytes()
+            for key, start in starts.items()
+            if start.size > 1 and (exact.own.rows(key, exact.steps) != start).any()
+        }
         values = self._originals()
-        for name, x in values.items():
-            key = "state", name
-            if x.size > 1 and (exact.own.rows(key, exact.steps) != exact.start.rows(key, 1)).any():
-                values[name] = x * _NUDGE
+        for (_, name), start in starts.items():
+            if start.tobytes() in changing:  # which a copy of such an array is too
+                values[name] = values[name] * _NUDGE
         return self.runner.run(self.runner.unrounded, in_float32(self._state, values), exact=False)
+
+    def parts_copies(self, wide: Collection[str]) -> bool:
+        """Whether a narrow array is a copy of one of the `wide` ones, and there is no reference.
+
+        The two are equal here. They would differ once the user quantizes only one of the originals.
+        """
+        if self.has_reference:
+            return False
+        starts = {name: samples[0] for (_, name), samples in self.run.start.samples.items()}
+        kept = {x.tobytes() for name, x in starts.items() if name in wide and (x != x[0]).any()}
+        others = (name for name in self.narrow if name in starts and name not in wide)
+        return any(starts[name].tobytes() in kept for name in others)
 
     def broken_tables(self) -> list[Broken]:
         if not self.has_reference:

@@ -200,6 +200,12 @@ class Judge:
         return _lengths(unsteady.T) > _UNSTEADY * _lengths(moved.T)
 
 
+def _times(factor: float) -> str:
+    if factor >= 10:
+        return f"{factor:,.0f} times"
+    return f"{factor:.2g} times"
+
+
 def _step_of(departure: Departure) -> int:
     return departure.step
 
@@ -278,9 +284,7 @@ def _has_other_size(key: Key, series: _Series) -> Iterator[Departure]:
         own, wanted, noise = np.cumsum(own), np.cumsum(wanted), np.cumsum(errors)
         step = _since((own > _BIAS * wanted + noise) | (own + noise < wanted / _BIAS))
         if step is not None:
-            yield Departure(
-                key, step, f"is {_ratio(own, wanted)[-1]:.2g} times as large on average"
-            )
+            yield Departure(key, step, f"is {_times(_ratio(own, wanted)[-1])} as large on average")
         return
 
     own, wanted = np.maximum.accumulate(own), np.maximum.accumulate(wanted)
@@ -288,6 +292,8 @@ def _has_other_size(key: Key, series: _Series) -> Iterator[Departure]:
     is_beyond = (own > _FURTHER * wanted + noise) | (own + noise < wanted / _FURTHER)
     for step in np.flatnonzero(is_beyond):
         if is_beyond[step : step + _LASTING].all():
-            how = f"has moved {_ratio(own, wanted)[step]:.2g} times as far"
+            how = "moves, though it should not"
+            if wanted[step]:
+                how = f"has moved {_times(own[step] / wanted[step])} as far"
             yield Departure(key, int(step) + 1, how)
             return

@@ -105,7 +105,7 @@ def _update_names(arguments: list[Argument | None]) -> list[str]:
     names: dict[str, None] = {}
     for argument in arguments:
         path = "" if argument is None else argument.path
-        path = f"/{path}".removesuffix("/data").lstrip("/") or "state"
+        path = f"/{path}".removesuffix("/data").removesuffix("/value").lstrip("/") or "state"
         name = f"{path}/update"
         number = 1
         while name in names:
