@@ -4,6 +4,7 @@ The check sees a crop of each of scikit-learn's two photographs, and the advice 
 """
 
 import argparse
+import dataclasses
 from typing import Any
 
 import jax
@@ -90,17 +91,20 @@ def error(params: dict[str, Any], images: np.ndarray, recipe: jsa.fp8.Recipe) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tolerance", type=float, default=0.1)
+    parser.add_argument("--shortcuts", action="store_true", help="convert the shortcuts too")
     args = parser.parse_args()
     params, photographs = load(), load_sample_images().images
+    recipe = jsa.fp8.Recipe(shortcuts=args.shortcuts)
 
     def step(params: dict[str, Any], images: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-        return params, jsa.fp8.autocast(logits)(params, images)
+        return params, jsa.fp8.autocast(logits, recipe)(params, images)
 
     found = jsa.ops.check(step, params, [crops(photographs, 2, seed=0)], tolerance=args.tolerance)
     print(found, flush=True)
     others = crops(photographs, 8, seed=1)
-    print(f"On other crops, the logits are {error(params, others, jsa.fp8.Recipe()):.1%} off by default", end="")
-    print(f", and {error(params, others, jsa.fp8.Recipe(exclude=found.recipe_exclude)):.1%} with that advice.")
+    advised = dataclasses.replace(recipe, exclude=found.recipe_exclude)
+    before, after = (error(params, others, each) for each in (recipe, advised))
+    print(f"On other crops the logits are {before:.1%} off, and {after:.1%} with that advice.")
 
 
 if __name__ == "__main__":

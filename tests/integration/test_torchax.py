@@ -14,7 +14,8 @@ LAUNCHER = """
 import re, runpy, sys, torch
 packet = type(torch.ops.aten.prod)
 find = packet.__getattr__
-packet.__getattr__ = lambda self, name: find(self, self.overloads()[0] if re.search("(?i)dimname|names", name) else name)
+is_dropped = re.compile("(?i)dimname|names").search
+packet.__getattr__ = lambda self, name: find(self, self.overloads()[0] if is_dropped(name) else name)
 import torchax, torchax.decompositions
 packet.__getattr__ = find
 runpy.run_path(sys.argv[1], run_name="__main__")

@@ -198,6 +198,14 @@ def test_rows_that_an_outlier_wipes_out_are_not_hidden_by_its_size():
     assert check(step_with("token"), (), [x]).ok
 
 
+def test_an_offset_that_all_entries_share_does_not_hide_their_error():
+    def step_with(offset):
+        return lambda w, x: (w, jsa.fp8.cast(w * x + offset, "e5m2").astype(jnp.float32))
+
+    assert check(step_with(0), jnp.ones(256), [normal(0, 256)]).ok
+    assert "of its spread" in check(step_with(16.5), jnp.ones(256), [normal(0, 256)]).headline
+
+
 @pytest.mark.slow
 def test_an_overflow_and_a_gradient_that_vanishes_in_the_steps_own_casts():
     overflowing = check(lambda w, x: (w, jnp.exp((w * x).astype(jnp.float16))), jnp.ones(4), [1.0, 12.0])

@@ -117,7 +117,7 @@ def test_a_training_step_keeps_its_results_and_never_calls_the_host(each_roundin
 def test_an_update_is_measured_in_rounding_steps(rows):
     w = half({"w": 1 + jnp.abs(normal(0, rows, 64)) % 0.9})  # where a step of FP16 is 2^-10
     found = watch(jsa.scalify(lambda w, rate: {"w": w["w"] - rate * jnp.sign(w["w"])}), w, 2.0**-14)
-    assert found == {"w/update": pytest.approx(1 / 16, rel=0.05)}
+    assert found == {"w/update": pytest.approx(1 / 16, rel=0.1)}  # three deviations of a sample of 2^14
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ monitoring = jax.make_user_context(False)
 
 # An update is measured on whole rows that hold at least this many entries. Reading all of the state
 # again would take a GPU several percent of a step.
-_SAMPLE = 2**16
+_SAMPLE = 2**14
 # The rows that remain are a multiple of this, so that they stay sharded as they were.
 _SHARDS = 8
 _EXPONENT = np.uint32(0x7F800000)

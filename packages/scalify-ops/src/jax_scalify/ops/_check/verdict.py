@@ -3,7 +3,8 @@
 Two healthy runs drift apart, since training magnifies any difference. So entries are compared only
 after one step from the same state. Between whole runs, only sizes are.
 
-- A result may differ from the unrounded step's by the tolerance.
+- A result may differ from the unrounded step's by the tolerance. A few huge entries, or an offset
+  that all share, do not excuse the others.
 - A gradient, or the change of a state, may be as noisy as it likes. But what it holds of the true
   one must be between half and twice that, or the difference must be such as noise could make.
 - A state may not move three times as far as in the unrounded run, nor a third as far.
@@ -34,6 +35,8 @@ _NEGLIGIBLE = 2.0**-8
 _STORED_BITS = 7
 # If half of a result's entries are off by this share, its largest ones do not excuse that.
 _MOSTLY_WRONG = 0.5
+# The error of a result may be this many tolerances of the spread of its entries.
+_OF_SPREAD = 5
 # An entry is float32's own noise if a twin run changes its first moves by this share.
 _UNSTEADY = 0.05
 _FIRST_MOVES = 4
@@ -244,10 +247,19 @@ def _is_off(key: Key, own: np.ndarray, exact: np.ndarray, tolerance: float) -> I
         yield Departure(key, step, f"is {errors[-1]:.0%} off")
         return
     counts = np.cumsum(np.count_nonzero(exact, 1))
+    # A common offset, such as logits have, hides how far their differences are off.
+    offsets = exact.mean(1, keepdims=True)
+    of_spread = _errors(own - offsets, exact - offsets)
+    is_hidden = (of_spread > _OF_SPREAD * tolerance) & (errors > tolerance / 2)
+    step = _since(is_hidden & (exact.shape[1] >= _FEWEST))
+    if step is not None:
+        how = f"is {errors[-1]:.0%} off, which is {of_spread[-1]:.0%} of its spread"
+        yield Departure(key, step, how)
+        return
     wrong = np.cumsum(
         ((abs(own - exact) > max(_MOSTLY_WRONG, tolerance) * abs(exact)) & (exact != 0)).sum(1)
     )
-    step = _since((wrong > counts / 2) & (counts >= _FEWEST))
+    step = _since((wrong > counts / 2) & (exact.shape[1] >= _FEWEST))
     if step is not None:
         yield Departure(key, step, f"is wrong in {wrong[-1] / counts[-1]:.0%} of its entries")
 
@@ -293,7 +305,9 @@ def _has_other_size(key: Key, series: _Series) -> Iterator[Departure]:
     for step in np.flatnonzero(is_beyond):
         if is_beyond[step : step + _LASTING].all():
             how = "moves, though it should not"
-            if wanted[step]:
+            if not own[step]:
+                how = "stands still, though it should move"
+            elif wanted[step]:
                 how = f"has moved {_times(own[step] / wanted[step])} as far"
             yield Departure(key, int(step) + 1, how)
             return
