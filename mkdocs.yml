@@ -23,6 +23,7 @@ nav:
       - fine-tuning.md
       - layers.md
       - devices.md
+      - long-runs.md
       - debugging.md
       - deployment.md
       - plugins.md

@@ -8,6 +8,7 @@ import jax_scalify as jsa
 
 # The workers use every core already.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+os.environ["KERAS_BACKEND"] = "jax"
 # For the tests of sharding. Work that names no sharding runs on the first device, as it would with only one.
 jax.config.update("jax_num_cpu_devices", 4)
 

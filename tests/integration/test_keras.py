@@ -1,17 +1,13 @@
 """A Keras model trains, predicts and saves under `scalify_keras`, and `explain` knows its names."""
 
-import os
-
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
 from support import error, normal
 
 import jax_scalify as jsa
-
-os.environ["KERAS_BACKEND"] = "jax"
-import keras
 
 X = np.asarray(normal(0, 256, 16))
 Y = X[:, :4].argmax(1)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 ORDER = ["core", "ops", "fp8", "nn"]
 RELEASES = ["e9d39ea", "1561e4b"]
-SINCE = SpecifierSet(">=0.2.0")  # earlier siblings require a core before 0.2
+SINCE = SpecifierSet(">=0.3.0")  # earlier siblings require a core before 0.3
 PROGRAM = """
 import sys, warnings
 import jax, jax.numpy as jnp, numpy as np, jax_scalify as jsa

@@ -43,7 +43,7 @@ __all__ = [
     "tree",
 ]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 warn_if_untested()
 set_builtin(_builtin)

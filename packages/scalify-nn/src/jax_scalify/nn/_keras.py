@@ -37,8 +37,9 @@ def scalify_keras(
     """Make a Keras 3 model on JAX train and predict under Scalify.
 
     Its trainable weights and its optimizer's moments are then stored narrow, during `fit` and after
-    it. Whatever else reads them, such as `get_weights`, `save` or a callback, gets their values in
-    float32. Call it before or after `compile`, and again on a model that has been loaded.
+    it, each as `variable.stored`. Whatever else reads them, such as `get_weights`, `save` or a
+    callback, gets their values in float32. Call it before or after `compile`, and again on a model
+    that has been loaded.
 
     Args:
         model: The model, which is changed in place.
@@ -55,11 +56,11 @@ def scalify_keras(
         ValueError: If Keras does not run on JAX, or if the recipe needs a history.
 
     Examples:
-        ```python
-        model = jsa.nn.scalify_keras(keras.Sequential([keras.layers.Dense(1)]))
-        model.compile("adam", "mse")
-        model.fit(x, y)
-        ```
+        >>> import keras  # with KERAS_BACKEND=jax
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> jsa.nn.scalify_keras(model).compile("adam", "mse")
+        >>> model.layers[0].kernel.stored.data.dtype
+        dtype('float16')
     """
     _check_model(model)
     storage = internal.storage_dtype(dtype)
