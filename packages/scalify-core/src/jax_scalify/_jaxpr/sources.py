@@ -6,6 +6,7 @@ import os
 import sysconfig
 from collections.abc import Hashable, Iterable, Iterator
 from traceback import walk_stack
+from types import CodeType
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
@@ -45,7 +46,9 @@ def users_line(equations: Iterable[JaxprEqn]) -> str:
 def callers_of(eqn: JaxprEqn) -> Hashable:
     """The calls outside JAX that staged `eqn`. Its derivatives have the same ones."""
     traceback = eqn.source_info.traceback
-    frames = () if traceback is None else zip(*traceback.raw_frames(), strict=True)
+    if traceback is None:
+        return ()
+    frames: Iterable[tuple[CodeType, int]] = zip(*traceback.raw_frames(), strict=True)
     return tuple((id(code), at) for code, at in frames if _package_of(code.co_filename) != "jax")
 
 
@@ -63,7 +66,9 @@ def _caller() -> str | None:
 def _frames(eqn: JaxprEqn) -> Iterator[tuple[str, int, bool]]:
     """The files and lines that staged `eqn`, each with whether it lies in a function we traced."""
     traceback = eqn.source_info.traceback
-    frames = [] if traceback is None else traceback.frames
+    if traceback is None:
+        return
+    frames = traceback.frames
     files = [frame.file_name for frame in frames]
     if _COMMAND in files:  # what starts a `scalify` command is no part of the program
         del files[files.index(_COMMAND) :]

@@ -205,10 +205,10 @@ def quantize(
             # Only the format knows whether its data fills its range. Float32 data cannot record
             # that.
             filled = y._filled or y._data.dtype.itemsize >= 4
-            y = agreed(assemble(y._data, y._scale, x.dtype, y.block_shape, filled, y._levels))
+            y = assemble(y._data, y._scale, x.dtype, y.block_shape, filled, y._levels)
             if unrounded.value:
                 return [holding_exactly(y, values)]
-            return [y]
+            return [agreed(y)]
 
         if key is None:
             return differentiable(lambda x: stored(x, None), _identity, x)[0]

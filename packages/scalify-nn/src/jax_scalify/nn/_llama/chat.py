@@ -104,7 +104,7 @@ class Chat:
             is_answer = message["role"] == "assistant"
             hollow.append({"role": "assistant", "content": _ANSWER} if is_answer else message)
         before, *pieces = self._render(hollow, add_generation_prompt=False).split(_ANSWER)
-        spans = []
+        spans: list[tuple[int, int]] = []
         position = 0
         for after in pieces:
             # A template may put other text before a stand-in than before an answer that thinks.

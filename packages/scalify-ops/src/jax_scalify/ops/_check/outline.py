@@ -36,7 +36,8 @@ class Outline:
 
         def of_arrays(values: Mapping[str, jax.Array], arrays: dict) -> dict[Key, jax.Array]:
             return flat(
-                values, structure.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+                values,
+                jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)]),
             )
 
         jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(dict(values), arrays)

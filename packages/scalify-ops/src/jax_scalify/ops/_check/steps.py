@@ -42,12 +42,13 @@ def unrounded_step(step: Function) -> Step:
 
         def call(*tracers: jax.Array) -> PyTree:
             replaced = dict(zip(arrays, tracers, strict=True))
-            state, batch = structure.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
+            given = [replaced.get(i, x) for i, x in enumerate(leaves)]
+            state, batch = jax.tree.unflatten(structure, given)
             return _parts(step(state, batch), state)
 
         with internal.unrounded(True), jax.default_matmul_precision("highest"):
             traced = internal.trace(call, [_type_seen(x) for x in arrays.values()])
-        values = [x.values if is_widened(x) else x for x in arrays.values()]
+        values = [x.values if isinstance(x, Widened) else x for x in arrays.values()]
         results = internal.walk(traced.jaxpr, values, _Unrounded().apply, traced.consts)
         pairs = zip(results, compat.avals(traced.jaxpr.outvars), strict=True)
         return traced.results([_as_seen(y, aval.dtype) for y, aval in pairs])

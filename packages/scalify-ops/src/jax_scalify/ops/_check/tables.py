@@ -138,10 +138,10 @@ def _fault(node: Node, values: Mapping[Node, _Pair], given: _Pair, tolerance: fl
     if not errors.any():
         return None
     worst = np.unravel_index(errors.argmax(), errors.shape)
-    before, after, true, found = (float(x[worst]) for x in (*given, *values[node]))
+    before, after, wanted, got = (float(x[worst]) for x in (*given, *values[node]))
     return (
         f"quantize turned its entry {before:.6g} into {after:.6g}, so the {node.op} at "
-        f"{node.place.site.source} gives {found:.3g} in place of {true:.3g}"
+        f"{node.place.site.source} gives {got:.3g} in place of {wanted:.3g}"
     )
 
 

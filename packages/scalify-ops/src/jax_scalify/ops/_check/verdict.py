@@ -302,12 +302,12 @@ def _has_other_size(key: Key, series: _Series) -> Iterator[Departure]:
     own, wanted = np.maximum.accumulate(own), np.maximum.accumulate(wanted)
     noise = _SIGMAS * np.sqrt(np.cumsum(errors**2)) + _NEGLIGIBLE * _lengths(series.before[:1])
     is_beyond = (own > _FURTHER * wanted + noise) | (own + noise < wanted / _FURTHER)
-    for step in np.flatnonzero(is_beyond):
-        if is_beyond[step : step + _LASTING].all():
+    for at in np.flatnonzero(is_beyond).tolist():
+        if is_beyond[at : at + _LASTING].all():
             how = "moves, though it should not"
-            if not own[step]:
+            if not own[at]:
                 how = "stands still, though it should move"
-            elif wanted[step]:
-                how = f"has moved {_times(own[step] / wanted[step])} as far"
-            yield Departure(key, int(step) + 1, how)
+            elif wanted[at]:
+                how = f"has moved {_times(own[at] / wanted[at])} as far"
+            yield Departure(key, at + 1, how)
             return

@@ -59,7 +59,7 @@ def attention_products(graph: dataflow.Graph, is_gate: Callable[[Node], bool]) -
 
     A softmax that is multiplied by what `is_gate` holds for is a gated activation, and is left out.
     """
-    found = set()
+    found: set[Node] = set()
     for mixer, path in _all_candidates(graph):
         factors = (x for node in path if node.op == "mul" for x in node.operands)
         if not any(x not in path and x.size == path[0].size and is_gate(x) for x in factors):

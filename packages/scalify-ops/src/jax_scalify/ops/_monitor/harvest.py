@@ -202,7 +202,7 @@ def _blank(body: Callable[[], Gathered]) -> list[Reading]:
     """The readings of `body`, as they are before anything has been measured."""
     jaxpr, shapes = jax.make_jaxpr(lambda: body()[1], return_shape=True)()
     zeros = [ad.zeros_like_aval(aval) for aval in jaxpr.out_avals]
-    return jax.tree.structure(shapes).unflatten(zeros)
+    return jax.tree.unflatten(jax.tree.structure(shapes), zeros)
 
 
 def _together(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -56,23 +56,18 @@ def _shapes(arrays: Any) -> tuple:
 def _referred_to(x: object, depth: int) -> Iterator[object]:
     """`x`, and what it is bound to, closes over or names if it is a function."""
     yield x
+    if not depth or not callable(x):
+        return
+    function = inspect.unwrap(x)
     inner: list[object] = []
-    if isinstance(x, functools.partial):
-        inner = [x.func, *x.args, *x.keywords.values()]
-    elif inspect.ismethod(x):
-        inner = [x.__self__]
-    elif callable(x) and inspect.isfunction(inspect.unwrap(x)):
-        function = inspect.unwrap(x)
-        if function is not x:
-            yield from _referred_to(function, depth)
-            return
-        inner = [function.__globals__.get(name) for name in function.__code__.co_names]
+    if isinstance(function, functools.partial):
+        inner += [function.func, *function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        inner += [function.__globals__.get(name) for name in function.__code__.co_names]
         inner += [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
-    elif callable(x) and inspect.ismethod(inspect.unwrap(x)):
-        inner = [inspect.unwrap(x).__self__]
-    if depth:
-        for each in inner:
-            yield from _referred_to(each, depth - 1)
+    inner += [each.__self__ for each in (x, function) if inspect.ismethod(each)]
+    for each in inner:
+        yield from _referred_to(each, depth - 1)
 
 
 def _is_filled(cell: Any) -> bool:
