@@ -31,6 +31,7 @@ LAYERS = {
         typing _pytree _misuse _paths
         _array
         _aliases _config _dtypes _blocks _pow2 _probes _compat _kinds _spare_bits _pickles _thresholds _keywords _gauges
+        _memory
     """,
     "ops": """
         __init__ families internal _plugin

@@ -40,6 +40,7 @@ from ._jaxpr.tracing import Traced, trace
 from ._jaxpr.walk import Site, current_site, last_readers, name_in_jax, reaches, rebind, walk
 from ._jaxpr.widener import Widener, round_mantissa
 from ._keywords import jax_scalify_keywords
+from ._memory import trim_heap
 from ._paths import path_matches
 from ._pickles import open_released_pickles, pickled_in
 from ._pow2 import pow2_reciprocal, pow2_round
@@ -159,6 +160,7 @@ __all__ = [
     "times",
     "to_bfloat16",
     "trace",
+    "trim_heap",
     "tuned",
     "unobserved",
     "unrounded",

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_scalify import internal
 from jax_scalify.fp8._compress.grids import Grid, format_name, plain_layout
 from jax_scalify.fp8._compress.liveness import live_rows
-from jax_scalify.fp8._compress.memory import trim_heap
 from jax_scalify.fp8._compress.model import Model
 from jax_scalify.fp8._compress.passes import Passes
 from jax_scalify.fp8._compress.survey import NAMES_IN_A_MESSAGE, Plan, siblings, survey
@@ -95,7 +95,7 @@ def compress(
     model = Model(forward, params)
     plans, left_alone = survey(model, batches, included, excluded)
     live = live_rows(model, originals, plans)
-    trim_heap(sum(model.leaves[leaf].size for leaf in plans))
+    internal.trim_heap(sum(model.leaves[leaf].size for leaf in plans))
     weights = _weights(model, plans, name, tile, float(damping))
 
     shown = _Progress(model, sum(model.leaves[leaf].size for leaf in plans), progress)

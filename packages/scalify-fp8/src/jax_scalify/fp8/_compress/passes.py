@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_scalify import internal
 from jax_scalify.fp8._compress.liveness import LiveRows
 from jax_scalify.fp8._compress.matrices import Matrix
-from jax_scalify.fp8._compress.memory import trim_heap
 from jax_scalify.fp8._compress.model import Model
 from jax_scalify.fp8._compress.run import Run, Use
 from jax_scalify.fp8._compress.statistics import Statistics
@@ -67,7 +67,7 @@ class _Stream:
         self.operands = operands_of(use)
         self.matrices = {x.key: x for x in self.operands.matrices() if x.leaf in self._wanted}
         self.activation = jnp.asarray(self._run.value(use.operands[1 - use.side]))
-        trim_heap(self.activation.size)
+        internal.trim_heap(self.activation.size)
 
     def inputs(self, key: Hashable) -> jax.Array:
         """The rows that count and meet one of the `matrices`."""
@@ -197,7 +197,7 @@ class Passes:
         statistics = Statistics(len(matrix.rows))
         for pair in pairs:
             statistics.add(*pair.inputs(key))
-            trim_heap(pair.rounded.activation.size)
+            internal.trim_heap(pair.rounded.activation.size)
         if statistics.is_reusable:
             self._last = _Gathered(statistics, [weakref.ref(x) for x in activations], readings)
         return statistics

@@ -10,7 +10,6 @@ from jax_scalify import ScaledArray, internal
 from jax_scalify.fp8._compress import solver
 from jax_scalify.fp8._compress.grids import Grid
 from jax_scalify.fp8._compress.matrices import Matrix
-from jax_scalify.fp8._compress.memory import trim_heap
 from jax_scalify.fp8._compress.statistics import Statistics
 from jax_scalify.internal import blocks as geometry
 
@@ -70,7 +69,7 @@ class Weight:
             self._search(w, importance, blocks, sizes)
         else:
             order, size = _padded(groups, groups.shape[1])
-        trim_heap(w.size)
+        internal.trim_heap(w.size)
         lower, start = statistics.factor(w, order, self._damping)
 
         is_real = order >= 0

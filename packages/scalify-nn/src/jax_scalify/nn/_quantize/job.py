@@ -11,6 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from jax_scalify import internal
 from jax_scalify.nn._commands import about
 from jax_scalify.nn._engines.layouts import half_dtype
 from jax_scalify.nn._engines.serving import int4_support
@@ -26,6 +27,7 @@ from jax_scalify.nn._quantize.outputs import Folder, Gguf, Output, draft_of
 from jax_scalify.nn._quantize.rounding import Target
 from jax_scalify.nn._train import text
 
+_LINES_IN_A_LOG = 10
 _Item = TypeVar("_Item")
 
 
@@ -123,6 +125,8 @@ def _write(
     output.add({EMBEDDING: original[EMBEDDING]})
     for index in _shown(range(model.layers), model.layers, "Rounding"):
         output.add({prefix(index) + name: x for name, x in next(blocks).items()})
+    del blocks
+    internal.trim_heap(model.vocabulary * model.width)
     output.add({name: original[name] for name in (NORM, HEAD) if name in original})
 
 
@@ -178,4 +182,11 @@ def _amount(windows: np.ndarray) -> str:
 
 
 def _shown(items: Iterable[_Item], total: int, description: str) -> Iterable[_Item]:
-    return track(items, description, total, console=Console(stderr=True), refresh_per_second=2)
+    """The items under a bar. A log, which cannot redraw, gets a line at each tenth."""
+    console = Console(stderr=True)
+    for done, item in enumerate(
+        track(items, description, total, console=console, refresh_per_second=2), 1
+    ):
+        yield item
+        if not console.is_interactive and done % max(total // _LINES_IN_A_LOG, 1) == 0:
+            console.print(f"{description}: layer {done}/{total}", highlight=False)

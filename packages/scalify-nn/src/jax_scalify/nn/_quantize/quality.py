@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_scalify import internal
 from jax_scalify.nn._llama.architecture import EMBEDDING, HEAD, NORM, Architecture
 from jax_scalify.nn._llama.model import in_float32
 from jax_scalify.nn._norm import RMSNorm
@@ -56,7 +57,9 @@ def compare(
         layers.advance(block, after)
         del block
 
+    internal.trim_heap(model.vocabulary * model.width)
     heads = [_Head(model, each) for each in (original, quantized)]
+    heads[1].share_table_with(heads[0])
     features = [np.concatenate(each) for each in (before, after)]
     targets = windows[:, 1:].ravel()
     losses = []
@@ -65,6 +68,8 @@ def compare(
         rows = slice(start, start + step)
         logits = [head(x[rows]) for head, x in zip(heads, features, strict=True)]
         losses.append(np.asarray(_losses(*logits, targets[rows]), np.float64))
+        del logits
+        internal.trim_heap(step * model.vocabulary)
     first, second, divergence = np.concatenate(losses, axis=1).mean(axis=1)
     if not math.isfinite(first + second + divergence):
         raise ValueError("its predictions are not finite. Check its weights and its config.")
@@ -80,6 +85,14 @@ class _Head:
         self._table = tensors[EMBEDDING if model.tied else HEAD]
         step = max(_WEIGHTS_AT_ONCE // model.width, 1)
         self._parts = [slice(start, start + step) for start in range(0, model.vocabulary, step)]
+
+    def share_table_with(self, other: "_Head") -> None:
+        """Hold only one matrix, if quantizing has left it as it was."""
+        own, theirs = self._table, other._table
+        if not isinstance(own, np.ndarray) or own.dtype != theirs.dtype:
+            return
+        if all(np.array_equal(own[rows], theirs[rows]) for rows in self._parts):
+            self._table = theirs
 
     def __call__(self, x: np.ndarray) -> jax.Array:
         normed = self._norm(jnp.asarray(x))

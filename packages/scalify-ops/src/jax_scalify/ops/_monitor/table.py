@@ -13,13 +13,14 @@ from jax_scalify.internal import gauges
 from .harvest import Argument, Gauge, Reading
 
 _FIGURES = "peak", "underflow", "saturation", "nonfinite"
+_RECOMPUTED = "rematted_computation"  # JAX's scope for that
 
 
 def numerics(readings: Sequence[Reading]) -> dict[str, jax.Array]:
     """The scalars of all readings. An operand that is cast twice gets the worse of each figure."""
     operands: dict[str, list[jax.Array]] = defaultdict(list)
     updates: dict[Argument | None, list[jax.Array]] = defaultdict(list)
-    for reading in readings:
+    for reading in _without_repeats(readings):
         if reading.gauge.kind == "operand":
             for name, values in _by_layer(reading):
                 operands[name].append(values)
@@ -41,6 +42,13 @@ def numerics(readings: Sequence[Reading]) -> dict[str, jax.Array]:
         return {}
     # Each scalar is then a mere copy. A GPU would run a kernel for the arithmetic of each.
     return dict(zip(names, jnp.unstack(jnp.concatenate(columns)), strict=True))
+
+
+def _without_repeats(readings: Sequence[Reading]) -> list[Reading]:
+    """Leave out what a checkpoint casts a second time, which XLA then need not measure."""
+    first = {each.gauge.labels for each in readings if _RECOMPUTED not in each.gauge.scope}
+    named = {labels for labels in first if dict(labels).get("owner")}
+    return [x for x in readings if _RECOMPUTED not in x.gauge.scope or x.gauge.labels not in named]
 
 
 def _table(rows: list[list[jax.Array]]) -> jax.Array:
