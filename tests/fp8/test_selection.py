@@ -1,5 +1,6 @@
 from collections import Counter
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -100,3 +101,20 @@ def test_both_passes_of_a_transformer(form, grad_inside):
     dots = Counter(cuda_dots(step, spec(2, 8, 64), weights, spec(64, 256)))
     recomputed = 2 if form == "checkpoint" else 0
     assert dots == {FORWARD: 3 + recomputed, BACKWARD: 6, WIDE: 9 + recomputed}
+
+
+def test_the_source_is_the_users_line_and_not_the_frameworks():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(8)(x)
+            return nn.Sequential([nn.Dense(8)])(x)
+
+    def lines(model):
+        variables = jax.eval_shape(model.init, jax.random.key(0), spec(4, 8))
+        sources = [op.source for op in jsa.fp8.explain(model.apply)(variables, spec(4, 8))]
+        return [int(source.removeprefix(f"{__file__}:")) for source in sources]
+
+    first = Model.__call__.__wrapped__.__code__.co_firstlineno
+    assert lines(Model()) == [first + 2, first + 3]
+    assert lines(nn.Dense(8)) == [lines.__code__.co_firstlineno + 2]

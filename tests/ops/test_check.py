@@ -38,7 +38,7 @@ def logits_of(params, x):
 def loss_of(params, batch):
     logits = logits_of(params, batch[0])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
-    return loss, jnp.mean(logits.argmax(1) == batch[1])
+    return loss, jnp.average(logits.argmax(1) == batch[1], weights=abs(batch[0][:, 0]))
 
 
 def training(optimizer, recipe=None):
@@ -74,6 +74,7 @@ def test_a_healthy_run_is_ok(name):
     assert found.ok and found, found
     assert (found.array, found.step, found.remedy) == (None, None, "")
     assert 0 < found.error < 0.02 and str(found).startswith("Ok")
+    assert "result[2]/norm" in found.curves and "result[2]/accuracy" not in found.curves
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves((state, reference)))
 
 

@@ -138,11 +138,12 @@ def test_backward_pass_with_fp8_matmuls():
         return jnp.tanh(x @ w).sum()
 
     w, x = jsa.quantize((np.tile(W, (4, 4)), np.tile(X, (4, 4))), jnp.float16)
-    found = report(jsa.scalify(jax.grad(jsa.fp8.autocast(loss))))(w, x)
-    assert {(row.dtype, row.backward) for row in rows(found, "cast")} == {
-        ("float8_e4m3fn", False),
-        ("float8_e5m2", True),
-    }
+    step = jsa.scalify(jax.grad(jsa.fp8.autocast(loss)))
+    found, as_on_gpu = report(step, gpu_rounding=False)(w, x), report(step)(w, x)
+    in_fp8 = {("float8_e4m3fn", False), ("float8_e5m2", True)}
+    assert {(row.dtype, row.backward) for row in rows(found, "cast")} == in_fp8
+    in_bfloat16 = {("bfloat16", False), ("bfloat16", True)}
+    assert {(row.dtype, row.backward) for row in rows(as_on_gpu, "cast")} == in_fp8 | in_bfloat16
     assert {row.source for row in rows(found, "cast")} == {line_of(loss, "tanh")}
     (forward,) = rows(found, "dot_general", backward=False)
     assert forward.rms == pytest.approx(np.sqrt(np.mean((np.asarray(x) @ np.asarray(w)) ** 2)), rel=0.05)

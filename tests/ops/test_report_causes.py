@@ -52,7 +52,7 @@ def test_a_large_error_that_does_not_reach_the_results_ranks_last():
         return x @ params["loud"] + 1e-4 * (x @ params["damped"])
 
     found = report(autocast(model), compare=True)({"loud": UP[0], "damped": UP[2].at[0, 0].set(1e3)}, X)
-    assert [cause.weight for cause in found.causes] == ["loud", "loud", "damped", "damped"]
+    assert [cause.weight for cause in found.causes] == ["loud"] * 3 + ["damped"] * 3  # operands and result
 
 
 @pytest.mark.parametrize("grad_inside", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -26,42 +26,40 @@ class Outline:
     """
 
     def __init__(self, step: Step, state: PyTree, values: Mapping[str, jax.Array], batch: PyTree):
-        def flat(values: Mapping[str, jax.Array], batch: PyTree) -> dict[Key, jax.Array]:
-            # The scales are 1, and applying them would hide where an output was computed.
-            results = step(in_float32(state, values), batch)
-            return keyed(*jsa.tree.map(_data, results))
-
         leaves, structure = jax.tree.flatten(batch)
         arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
 
         def of_arrays(values: Mapping[str, jax.Array], arrays: dict) -> dict[Key, jax.Array]:
-            return flat(
-                values,
-                jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)]),
-            )
+            batch = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
+            results = step(in_float32(state, values), batch)
+            # The scales are 1, and applying them would hide where an output was computed.
+            return keyed(*jsa.tree.map(_data, results))
 
         jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(dict(values), arrays)
         self.graph = dataflow.Graph(jaxpr)
         self.inputs = dict(zip(sorted(values), self.graph.inputs, strict=False))
         self.outputs = dict(zip(sorted(shapes), map(_origin, self.graph.outputs), strict=True))
 
-        given = [x for x in self.graph.nodes if _is_given_float(x)]
-        smooth = _downstream(given)
-        keys = [key for key, node in self.outputs.items() if node in smooth and node.size]
+        nodes = self.graph.nodes
+        self._values = _downstream([x for x in nodes if _is_given_float(x)])
+        self._decided = _downstream([x for x in nodes if self._is_decision(x)])
+        sources = [x for x in self.inputs.values() if x.size > 1]
+        self._computed = _downstream(sources + [x for x in nodes if x.op in kinds.PRODUCTS])
+        keys = [key for key, node in self.outputs.items() if self._is_comparable(node)]
         self.compared = sorted(keys, key=lambda key: self.outputs[key].order)
-        backward = _downstream([x for x in self.graph.nodes if x.phase == "backward"])
+        backward = _downstream([x for x in nodes if x.phase == "backward"])
         self.gradients = {key for key, node in self.outputs.items() if node in backward}
-        self._counts = _downstream([x for x in self.graph.nodes if _is_decision(x, smooth)])
-        self.compared = [key for key in self.compared if not self._only_counts(key)]
 
-    def _only_counts(self, key: Key) -> bool:
-        """Whether an array of the state only adds decisions up, as a running accuracy does."""
-        node = self.outputs[key]
-        if key[0] != "state" or node not in self._counts or key in self.gradients:
+    def _is_decision(self, node: Node) -> bool:
+        """Whether `node` is an index or a truth value that floats decide."""
+        is_discrete = node.aval is not None and not node.is_float
+        return is_discrete and any(x in self._values for x in node.operands)
+
+    def _is_comparable(self, node: Node) -> bool:
+        """Whether the model's arrays reach an output as numbers, or no decision does."""
+        if not node.size or node not in self._values:
             return False
-        sources = dataflow.reach([node], _float_operands)
-        arrays = {x for x in sources if x.op == dataflow.INPUT}
-        return all(x.size == 1 for x in arrays)
+        return node in self._computed or node not in self._decided
 
     def feeding(self, key: Key) -> list[Key]:
         """The outputs that one is computed from entry by entry, as weights are from moments."""
@@ -89,12 +87,8 @@ def _is_given_float(node: Node) -> bool:
     return node.is_float and (node.op == dataflow.INPUT or is_array)
 
 
-def _is_decision(node: Node, smooth: set[Node]) -> bool:
-    return node.aval is not None and not node.is_float and any(x in smooth for x in node.operands)
-
-
 def _downstream(starts: list[Node]) -> set[Node]:
-    """`starts`, and the floats that they reach through nothing but floats."""
+    """`starts`, and what they reach without a float becoming an index or a truth value."""
 
     def readers(node: Node) -> list[Node]:
         return [user for user in node.users if user.is_float or not node.is_float]

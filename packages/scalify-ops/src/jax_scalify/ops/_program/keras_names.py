@@ -46,7 +46,11 @@ def keras_names(fun: Function, arguments: PyTree) -> dict[int, str]:
 
 
 def _is_list_of_arrays(x: object) -> bool:
-    return isinstance(x, list | tuple) and all(hasattr(item, "shape") for item in x)
+    return isinstance(x, list | tuple) and all(map(_has_shape, x))
+
+
+def _has_shape(x: object) -> bool:
+    return isinstance(getattr(x, "shape", None), tuple)
 
 
 def _shapes(arrays: Any) -> tuple:
