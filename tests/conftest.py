@@ -39,10 +39,11 @@ def quick_compilation(request):
     """Most programs here are so small that nearly all their time would go into LLVM's optimisations.
 
     XLA's own passes, which may drop a rounding, still run. A test that trains, or that checks a tuned form, is
-    marked `optimized` or `slow`.
+    marked `optimized`, or `slow` and neither `sampled` nor `brisk`.
     """
-    optimized, slow, sampled = map(request.node.get_closest_marker, ("optimized", "slow", "sampled"))
-    jax.config.update("jax_disable_most_optimizations", not (optimized or (slow and not sampled)))
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_optimized = "optimized" in marks or ("slow" in marks and not marks & {"sampled", "brisk"})
+    jax.config.update("jax_disable_most_optimizations", not is_optimized)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

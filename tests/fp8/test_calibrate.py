@@ -13,6 +13,8 @@ from support import error, normal, unrounded
 import jax_scalify as jsa
 from jax_scalify.fp8 import Recipe, autocast, calibrate
 
+pytestmark = pytest.mark.brisk
+
 # Each layer's input is 2^10 times the one before, which no shared scale could hold.
 STACK = {"layers": {"w": normal(0, 3, 32, 32, scale=2.0**10 / 32**0.5)}}
 X = normal(1, 64, 32)

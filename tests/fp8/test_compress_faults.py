@@ -10,6 +10,8 @@ from support import error, normal, value
 import jax_scalify as jsa
 from jax_scalify.fp8._compress import statistics, weight
 
+pytestmark = pytest.mark.brisk
+
 
 def compress(forward, params, batches, format="int4", **options):
     return jsa.fp8.compress(forward, params, batches, format, progress=False, **options)

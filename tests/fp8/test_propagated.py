@@ -13,6 +13,8 @@ import jax_scalify as jsa
 from jax_scalify import nn
 from jax_scalify.fp8 import autocast
 
+pytestmark = pytest.mark.brisk
+
 X = normal(4, 12, 64)
 
 

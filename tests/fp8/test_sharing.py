@@ -9,6 +9,8 @@ from support import error, normal
 
 from jax_scalify import fp8
 
+pytestmark = pytest.mark.brisk
+
 X, WEIGHTS = normal(0, 48, 32), [normal(i, 32, 32) for i in (1, 2, 3)]
 
 

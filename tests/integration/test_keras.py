@@ -9,6 +9,8 @@ from support import error, normal
 
 import jax_scalify as jsa
 
+pytestmark = pytest.mark.brisk
+
 X = np.asarray(normal(0, 256, 16))
 Y = X[:, :4].argmax(1)
 
@@ -69,7 +71,6 @@ OPTIMIZERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_follows_float32_in_several_steps_at_once(name):
     plain, model = (build(OPTIMIZERS[name](), steps_per_execution=2) for _ in range(2))
@@ -80,7 +81,6 @@ def test_each_optimizer_follows_float32_in_several_steps_at_once(name):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(1)
 def test_a_model_that_is_built_later_with_callbacks_that_write_weights(tmp_path):
     model = keras.Sequential([keras.layers.Dense(32, "relu", name="up"), keras.layers.Dense(4, "softmax", name="head")])
     jsa.nn.scalify_keras(model, "bfloat16", exclude="head/bias").compile("adam", "sparse_categorical_crossentropy")
@@ -103,7 +103,6 @@ def test_a_model_that_is_built_later_with_callbacks_that_write_weights(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(1)
 def test_data_parallel():
     wanted = fit(build())["loss"]
     with keras.distribution.DataParallel(devices=jax.devices()).scope():

@@ -17,6 +17,8 @@ from support import error, half, named, normal, unrounded
 
 import jax_scalify as jsa
 
+pytestmark = pytest.mark.brisk
+
 WIDTH, VOCABULARY, EXPERTS = 64, 300, 4
 TOKENS = jax.ShapeDtypeStruct(export.symbolic_shape("b, t"), jnp.int32)
 

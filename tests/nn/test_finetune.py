@@ -20,6 +20,8 @@ from jax_scalify.nn._llama.chat import Chat
 from jax_scalify.nn._llama.files import ModelFiles
 from jax_scalify.nn._train.text import read_text
 
+pytestmark = pytest.mark.brisk
+
 CONFIG = CHATTY | {"torch_dtype": "bfloat16"}
 
 

@@ -21,6 +21,8 @@ from jax_scalify.nn._llama.architecture import Architecture
 from jax_scalify.nn._llama.chat import Chat
 from jax_scalify.nn._llama.files import ModelFiles
 
+pytestmark = pytest.mark.brisk
+
 needs_llama_cpp = [
     pytest.mark.slow,
     pytest.mark.llama_cpp,

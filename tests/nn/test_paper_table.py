@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from support import equations
 
+pytestmark = pytest.mark.brisk
+
 spec = importlib.util.spec_from_file_location("paper_table", Path(__file__).parents[2] / "tools/paper_table.py")
 tool = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(tool)

@@ -13,6 +13,8 @@ from jax_scalify._cli.entry import main
 from jax_scalify.nn._llama.files import ModelFiles
 from jax_scalify.nn._quantize import samples
 
+pytestmark = pytest.mark.brisk
+
 # No multiple of 128, like SmolLM2's width.
 SMALL = TINY | {"hidden_size": 64, "intermediate_size": 96, "torch_dtype": "bfloat16"}
 

@@ -9,7 +9,7 @@ from jax_scalify.nn import load, save
 from jax_scalify.nn._train import loop, resume
 from jax_scalify.nn._train.command import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.brisk]
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 10
 TINY = "fox.txt --layers 1 --width 32 --heads 2 --context 16 --steps 6 --precision fp32,fp16"

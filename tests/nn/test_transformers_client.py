@@ -24,6 +24,7 @@ from jax_scalify.nn._quantize import command
 
 PYTHON = os.environ.get("SCALIFY_CLIENT_PYTHON")
 pytestmark = [
+    pytest.mark.brisk,
     pytest.mark.slow,
     pytest.mark.client,
     pytest.mark.skipif(not PYTHON, reason="set SCALIFY_CLIENT_PYTHON to the output of `hatch run client:where`"),

@@ -14,6 +14,8 @@ from support import half, normal
 import jax_scalify as jsa
 from jax_scalify.ops import check
 
+pytestmark = pytest.mark.brisk
+
 WIDTH = 32
 BATCHES = [(normal(seed, 64, WIDTH), jnp.argmax(normal(seed, 64, WIDTH)[:, :8], 1)) for seed in range(12)]
 

@@ -13,6 +13,8 @@ import jax_scalify as jsa
 from jax_scalify.fp8 import autocast
 from jax_scalify.ops import monitor
 
+pytestmark = pytest.mark.brisk
+
 FIGURES = "peak", "underflow", "saturation", "nonfinite"
 LAYERS = {
     "up": normal(0, 3, 64, 64, scale=0.1) * jnp.array([1, 2, 4.0])[:, None, None],
@@ -165,7 +167,6 @@ def test_loops_branches_and_batches_are_pooled():
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("form", ["shard_map", "jit", "explicit"])
 def test_shards_give_the_figures_of_the_whole(form):
     kind = jax.sharding.AxisType.Explicit if form == "explicit" else jax.sharding.AxisType.Auto

@@ -12,6 +12,8 @@ import jax_scalify as jsa
 from jax_scalify.fp8 import Recipe, autocast
 from jax_scalify.ops import report
 
+pytestmark = pytest.mark.brisk
+
 X = normal(0, 32, 80)
 # One huge entry, in the column of a unit that nothing reads, leaves FP8 few bits for the rest of that layer's weight.
 UP = normal(1, 4, 80, 64, scale=0.1).at[2, 0, 0].set(3e4)
