@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.args[0]:
                 item.add_marker("slow")
             seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    """JAX's caches grow to millions of objects, which the collector would keep walking through."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)
