@@ -112,7 +112,7 @@ def test_a_package_works_with_the_oldest_siblings_that_it_allows(package, tmp_pa
 
 
 @pytest.mark.parametrize("upgraded", [1, 2])
-def test_the_first_packages_of_0_2_work_on_top_of_upgraded_ones(upgraded, tmp_path):
+def test_the_first_packages_of_0_3_work_on_top_of_upgraded_ones(upgraded, tmp_path):
     run_with({package: None if i < upgraded else oldest(package, SINCE) for i, package in enumerate(ORDER)}, tmp_path)
 
 

@@ -7,20 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_scalify import internal
-from jax_scalify.internal import FLOAT32, Rewriter, Widener, compat, is_narrow, widen
+from jax_scalify.internal import Rewriter, compat, is_narrow, widen
 from jax_scalify.typing import Function, Leaf, Operand, PyTree
 
+from .._observe.stepping import Unrounded
 from .._program.switches import Switches, switchboard
 from .arrays import Widened, float_arrays, is_widened
 
 Step = Callable[[PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]
 """From a state and a batch to the next state and the other results."""
 
-_ROUNDINGS = frozenset({"reduce_precision", "round_through"})
+_ROUND_THROUGH = "round_through"  # of `cast_on_backward` and its like
+_ROUNDINGS = internal.kinds.CASTS | {_ROUND_THROUGH}
 
 
 def narrow_step(step: Function, switches: Switches | None = None) -> Step:
@@ -68,16 +69,13 @@ def _as_seen(y: Operand, dtype: np.dtype) -> Any:
     return y
 
 
-class _Unrounded(Widener):
-    """Evaluates in float32 what was traced narrower, and skips each cast, at any depth."""
+class _Unrounded(Unrounded):
+    """Also enters the calls and loops that round inside, and take and give only float32."""
 
     def apply(self, eqn: JaxprEqn, operands: list[Operand], **changes: object) -> list[Operand]:
-        name = eqn.primitive.name
-        if name in _ROUNDINGS:
+        if eqn.primitive.name == _ROUND_THROUGH:
             return [widen(operands[0])]
-        if name == "convert_element_type" and is_narrow(eqn.params["new_dtype"]):
-            return [lax.convert_element_type(operands[0], FLOAT32)]
-        if name in self._METHODS and internal.reaches(eqn, _ROUNDINGS | {"convert_element_type"}):
+        if eqn.primitive.name in self._METHODS and internal.reaches(eqn, _ROUNDINGS):
             return Rewriter.apply(self, eqn, [widen(x) for x in operands])
         return super().apply(eqn, operands, **changes)
 

@@ -127,7 +127,7 @@ def _as_integers(x: Operand) -> Operand:
     return x
 
 
-class _Unrounded(Widener):
+class Unrounded(Widener):
     """Evaluates in float32 what was traced narrower, and skips the casts."""
 
     def apply(self, eqn: JaxprEqn, operands: list[Operand], **changes: object) -> list[Operand]:
@@ -142,7 +142,7 @@ class _Unrounded(Widener):
 
 def unrounded(eqn: JaxprEqn) -> ListFunction:
     """`eqn` as a function of its operands that rounds nothing below float32."""
-    return lambda *operands: _Unrounded().apply(eqn, list(operands))
+    return lambda *operands: Unrounded().apply(eqn, list(operands))
 
 
 def rounds(eqn: JaxprEqn) -> bool:
