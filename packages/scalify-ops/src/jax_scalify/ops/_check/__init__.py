@@ -145,9 +145,9 @@ def _curves(
     compared = [key for key in trial.judge.outline.compared if key in trial.run.own.samples]
     results = [key for key in compared if key[0] == "result"]
     keys = dict.fromkeys([*(each.key for each in departures[:3]), *results, *compared])
-    return {
-        _name(key): (_sizes(trial.run, key), _sizes(trial.judge.reference, key)) for key in keys
-    }
+    curves = {_name(x): (_sizes(trial.run, x), _sizes(trial.judge.reference, x)) for x in keys}
+    # Arrays that never move have nothing to show, and go last.
+    return dict(sorted(curves.items(), key=lambda item: not np.any(item[1])))
 
 
 def _sizes(run: Run, key: Key) -> np.ndarray:
