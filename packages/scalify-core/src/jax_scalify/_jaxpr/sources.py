@@ -37,9 +37,10 @@ def users_line(equations: Iterable[JaxprEqn]) -> str:
                 return f"{file}:{line}"
             if outside_frameworks is None and not _is_framework(package):
                 outside_frameworks = f"{file}:{line}"
-        # JAX's summary reads "file:line:column (function)".
-        summary = source_info_util.summarize(eqn.source_info).rsplit(" (", 1)[0]
-        fallback = fallback or summary.rsplit(":", 1)[0]
+        if not fallback:
+            # JAX's summary reads "file:line:column (function)".
+            summary = source_info_util.summarize(eqn.source_info).rsplit(" (", 1)[0]
+            fallback = summary.rsplit(":", 1)[0]
     return outside_frameworks or _caller() or fallback or "<unknown>"
 
 

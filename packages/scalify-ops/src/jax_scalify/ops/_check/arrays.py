@@ -67,7 +67,7 @@ def with_some_wide(tree: PyTree, values: Mapping[str, jax.Array], names: Collect
             return values[name]
         return x
 
-    return jax.tree.map_with_path(leaf, tree, is_leaf=lambda x: _is_array(x) or _is_packed(x))
+    return jax.tree.map_with_path(leaf, tree, is_leaf=_is_stored_whole)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _bits(dtype: np.dtype) -> int:
 
 
 def _named(tree: PyTree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_array(x) or _is_packed(x))
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_stored_whole)
     return {path_name(path): x for path, x in leaves}
 
 
@@ -123,7 +123,7 @@ def _unpacked(tree: PyTree) -> PyTree:
             return x.__scalify_unpacked__()
         return x
 
-    return jax.tree.map(leaf, tree, is_leaf=lambda x: _is_array(x) or _is_packed(x))
+    return jax.tree.map(leaf, tree, is_leaf=_is_stored_whole)
 
 
 def _is_array(x: Leaf) -> bool:
@@ -133,6 +133,11 @@ def _is_array(x: Leaf) -> bool:
 def _is_packed(x: Leaf) -> bool:
     """Whether `x` holds floats as integers. It then tells their bits, and can unpack itself."""
     return getattr(x, "__scalify_packed__", None) is not None
+
+
+def _is_stored_whole(x: Leaf) -> bool:
+    """Whether the leaves of `x` mean nothing each on its own."""
+    return _is_array(x) or _is_packed(x)
 
 
 def _is_float(x: Leaf) -> bool:

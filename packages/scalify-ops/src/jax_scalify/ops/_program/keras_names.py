@@ -30,6 +30,8 @@ def keras_names(fun: Function, arguments: PyTree) -> dict[int, str]:
     parts = jax.tree.leaves(arguments, is_leaf=_is_list_of_arrays)
     found = (x for part in (fun, *parts) for x in _referred_to(part, _DEEPEST_CALL))
     models = {id(x): x for x in found if isinstance(x, keras.Layer)}
+    if not models:
+        return {}
 
     names = {}
     by_shapes: dict[tuple, set[tuple[str, ...]]] = defaultdict(set)
